@@ -1,0 +1,1 @@
+"""Whether an engine is wrong, where and why."""

@@ -1,0 +1,1 @@
+"""Loading, casting and cutting ONNX graphs."""

@@ -1,0 +1,1 @@
+"""Shrinking a fault to a reproducer."""

@@ -1,0 +1,1 @@
+"""Showing and saving a result. Nothing here starts a run."""
