@@ -15,3 +15,11 @@ class MachineError(BisectError, RuntimeError):
 
 class BuildError(BisectError):
     """What a backend raises when it cannot build the model it was given."""
+
+
+class NoGpuError(MachineError):
+    """TensorRT is not installed, or no GPU is visible to it."""
+
+
+class GpuMemoryError(MachineError):
+    """The GPU ran out of memory. Fewer engines at once may fit."""

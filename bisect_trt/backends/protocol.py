@@ -1,0 +1,66 @@
+"""What passes between the main process and a worker. Importing onnx here would slow every worker's start."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from bisect_trt.settings import Runtime, Settings
+from bisect_trt.tensors.spec import Tensors
+
+if TYPE_CHECKING:
+    import onnx
+
+
+class Backend(Protocol):
+    """Another runtime to test in TensorRT's place."""
+
+    def run(self, model: "onnx.ModelProto", feeds: Tensors) -> Tensors:
+        """Return every graph output, or raise BuildError."""
+
+
+@dataclass(frozen=True)
+class Job:
+    # A serialised ModelProto. Its large weights are external data, in files inside `folder`.
+    model: bytes
+    folder: str
+    feeds: Tensors
+    settings: Settings
+    # Nodes that a weakly typed engine must run in fp32. A strongly typed graph says so itself.
+    keep_fp32: tuple[str, ...] = ()
+    # Also return the engine's layers and its unfused debug tensors.
+    inspect: bool = False
+    # A probe may reuse tactics and kernels from earlier builds. A verification may not.
+    reuse_caches: bool = True
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    # The ONNX nodes fused into it, and the engine's own names for what it writes.
+    nodes: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Failure:
+    verdict: Literal["build_failure", "crash", "hang"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Run:
+    outputs: Tensors = field(default_factory=dict)
+    failure: Failure | None = None
+    layers: tuple[Layer, ...] = ()
+    # By the engine's own tensor names, as in Layer.outputs.
+    debug_tensors: Tensors = field(default_factory=dict)
+    log: str = ""
+
+
+class Runner(Protocol):
+    """Lives in a worker. It is pickled before `start`, and serves one job at a time."""
+
+    def start(self) -> Runtime:
+        """Load the runtime, or raise MachineError."""
+
+    def run(self, job: Job) -> Run:
+        """Faults of the engine come back in Run.failure. Faults of the machine raise MachineError."""

@@ -1,0 +1,235 @@
+"""What a run found, as plain frozen data. Errors are relative L2 distances from the fp32 reference."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from bisect_trt.settings import Precision, Runtime, Settings
+from bisect_trt.tensors.spec import Tensors
+
+if TYPE_CHECKING:
+    import onnx
+
+FORMAT_VERSION = 1
+
+Verdict = Literal["healthy", "precision", "miscompile", "build_failure", "crash", "hang", "untested"]
+Cause = Literal[
+    "overflow",
+    "underflow",
+    "rounding",
+    "cancellation",
+    "wrong_values",
+    "inf_or_nan",
+    "wrong_shape",
+    "wrong_type",
+    "build_failure",
+    "crash",
+    "hang",
+]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A right engine keeps every element within atol + rtol * |expected|."""
+
+    atol: float
+    rtol: float
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    expected: float
+    actual: float
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """How one tensor is wrong."""
+
+    tensor: str
+    # As expected, then as the engine gave them. Types are numpy's names.
+    shape: tuple[int, ...]
+    dtype: str
+    actual_shape: tuple[int, ...]
+    actual_dtype: str
+    wrong_elements: int
+    # The worst few. Empty where the shape or type is wrong.
+    elements: tuple[Element, ...] = ()
+    # The share of wrong elements in each cell of a grid of at most 32 by 64.
+    # Columns span the last axis, and rows all other axes flattened.
+    wrong_map: tuple[tuple[float, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Shrink:
+    """One step by which a reproducer got smaller."""
+
+    step: str
+    probes: int
+    nodes: int
+    elements: int
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """All that upstream gets to see. Under `anonymize`, the names in here are not the user's."""
+
+    # Exactly what the engine was given. It holds no metadata or doc string of the source model.
+    model: onnx.ModelProto = field(repr=False)
+    inputs: Tensors = field(repr=False)
+    expected: Tensors = field(repr=False)
+    # For each output. The engine's result breaks at least one, unless its shape or type is what is wrong.
+    tolerances: dict[str, Tolerance]
+    # The blamed node, by its name in `model`.
+    node: str
+    # What the engine did: a wrong output, or else its error message.
+    mismatch: Mismatch | None
+    message: str | None
+    # No weight, input or activation of the user's is left in it.
+    synthetic: bool
+    anonymized: bool
+    # It showed the fault in `failures` of `runs` fresh processes.
+    runs: int
+    failures: int
+    # False where the search was stopped early, so that nodes may be left that could go.
+    minimal: bool
+    # Changes that were tried and make the fault go, such as "building in fp32".
+    vanishes_with: tuple[str, ...] = ()
+    # Nodes pinned to fp32 by layer precision, in a weakly typed engine.
+    keep_fp32: tuple[str, ...] = ()
+    # Whether onnx's reference evaluator gives onnxruntime's result. None where it was not or cannot be run.
+    references_agree: bool | None = None
+    history: tuple[Shrink, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    cause: Cause
+    # Where the fault starts, and the node at which the error first becomes large.
+    node: str
+    op_type: str
+    tensor: str
+    symptom: str
+    # One sentence in the user's own numbers and names, so not for upstream.
+    explanation: str
+    # The user's nodes in the reproducer.
+    nodes: tuple[str, ...] = ()
+    # The reproducer showed the fault in a fresh process.
+    verified: bool = False
+    # Other nodes at which the same pattern goes wrong.
+    repeats: tuple[str, ...] = ()
+    # "marked": seen only with tensors marked as outputs. "unmarked": marking them hides it.
+    seen: Literal["always", "marked", "unmarked"] = "always"
+    # The fused engine layer and the torch module that hold the node, where known.
+    layer: str | None = None
+    module: str | None = None
+    # As seen in the user's whole model.
+    mismatch: Mismatch | None = None
+    reproducer: Reproducer | None = None
+
+    @property
+    def model(self) -> onnx.ModelProto | None:
+        return self.reproducer.model if self.reproducer else None
+
+
+@dataclass(frozen=True)
+class Cure:
+    """A change that ran on the whole model, on the same backend, and left it healthy."""
+
+    keep_fp32: tuple[str, ...]
+    # Tensors to mark as outputs, so that a bad fusion does not form.
+    mark_outputs: tuple[str, ...]
+    # Of the worst output.
+    error: float
+    model: onnx.ModelProto = field(repr=False)
+
+
+@dataclass(frozen=True)
+class OutputRow:
+    """One output of the model, over all samples."""
+
+    name: str
+    # For integers and bools, the share of elements that differ.
+    error: float
+    # What rounding after each node gives.
+    predicted_error: float
+    max_abs_error: float
+    # For a test of this output. None where the output is at fault.
+    tolerance: Tolerance | None
+
+
+@dataclass(frozen=True)
+class TensorRow:
+    name: str
+    node: str
+    op_type: str
+    # The type in which the engine holds it.
+    dtype: str
+    shape: tuple[int, ...]
+    # Of the reference's finite, non-zero elements. Both are 0 where there are none.
+    min_abs: float
+    max_abs: float
+    emulator_error: float
+    # None where the engine's tensor was not seen.
+    engine_error: float | None = None
+    # The node's own worst error as a multiple of what rounding allows. Above 1 it is suspect.
+    replay_excess: float | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    verdict: Verdict
+    # The model's file name without its folder or suffix.
+    name: str
+    precision: Precision
+    runtime: Runtime
+    settings: Settings
+    node_count: int
+    # Earliest first.
+    findings: tuple[Finding, ...] = ()
+    cure: Cure | None = None
+    outputs: tuple[OutputRow, ...] = ()
+    # In the order of the graph, for the sample that was looked into.
+    tensors: tuple[TensorRow, ...] = field(default=(), repr=False)
+    # Nodes that were not cast to the low type, each with the reason.
+    left_in_fp32: dict[str, str] = field(default_factory=dict)
+    # Whole sentences: made-up inputs, risks that only the emulator shows, TF32, the other 16-bit type.
+    notes: tuple[str, ...] = ()
+    samples: int = 1
+    # The index of the sample that shows the findings.
+    sample: int = 0
+    # The emulator ran because `auto` found no TensorRT or no GPU. This says which.
+    fallback: str | None = None
+    # The time limit or Ctrl-C ended the run early.
+    stopped: bool = False
+    # Real values may go into reproducer.zip.
+    include_data: bool = False
+    probes: int = 0
+    # Wall time by step, and in all under "total".
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def backend(self) -> str:
+        return self.runtime.name
+
+    @property
+    def keep_fp32(self) -> list[str]:
+        return list(self.cure.keep_fp32) if self.cure else []
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write result.json, the report, each reproducer and the fixed model."""
+        from bisect_trt.report.folder import save_result
+
+        return save_result(self, Path(folder))
+
+    @staticmethod
+    def load(folder: str | os.PathLike[str]) -> Result:
+        """Read what `save` wrote."""
+        from bisect_trt.report.folder import load_result
+
+        return load_result(Path(folder))

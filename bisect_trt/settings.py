@@ -1,0 +1,35 @@
+"""How engines are built, and what builds them. Workers import this, so it stays light."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+Typing = Literal["strong", "weak"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    # Strong: the types are in the graph. Weak (TensorRT 10): an fp32 graph and a builder flag.
+    typing: Typing = "strong"
+    # The builder flag of a weakly typed engine.
+    weak_precision: Literal["fp16", "bf16"] | None = None
+    tf32: bool = False
+    optimization_level: int | None = None
+    workspace_mib: int | None = None
+    plugins: tuple[str, ...] = ()
+    device: int = 0
+
+
+@dataclass(frozen=True)
+class Runtime:
+    # "tensorrt", "tensorrt-rtx", "emulator", "observed", or the class name of a user's backend.
+    name: str
+    version: str = ""
+    gpu: str = ""
+    compute_capability: str = ""
+    driver: str = ""
+    cuda: str = ""
+
+    @property
+    def is_tensorrt(self) -> bool:
+        return self.name in ("tensorrt", "tensorrt-rtx")
