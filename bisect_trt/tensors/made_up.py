@@ -68,5 +68,5 @@ def _values(spec: InputSpec, shape: Shape) -> Array:
 def _end_of_whole_numbers(dtype: DType) -> int:
     """The type holds every whole number from 0 up to this one."""
     if is_float(dtype):
-        return 2 << int(ml_dtypes.finfo(dtype).nmant)
-    return min(int(ml_dtypes.iinfo(dtype).max), np.iinfo(np.int64).max)
+        return 2 << int(ml_dtypes.finfo(dtype).nmant)  # type: ignore[no-untyped-call]
+    return min(int(ml_dtypes.iinfo(dtype).max), np.iinfo(np.int64).max)  # type: ignore[no-untyped-call]
