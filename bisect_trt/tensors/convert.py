@@ -17,7 +17,8 @@ def to_type(value: object, dtype: DType) -> Array:
         return _text(array, dtype)
     if array.dtype == dtype:
         return array
-    numbers = widened(array)
+    with refused_as(f"cannot be converted to {type_name(dtype)}"):
+        numbers = widened(array)
     if numbers.dtype.kind not in "biuf" or is_text(dtype) or dtype.kind == "c":
         raise InputError(f"expected {type_name(dtype)}, got {type_name(array.dtype)}")
     if array.dtype == np.float64 and dtype == np.float32:

@@ -16,9 +16,6 @@ from bisect_trt.tensors.refusal import located, quoted, refused_as
 from bisect_trt.tensors.sample import Sample
 from bisect_trt.tensors.spec import Array
 
-# Room for any shape, and too little to overflow the Python parser that numpy reads it with.
-_MAX_HEADER_BYTES = 2048
-
 
 def decode_npy(data: bytes) -> Array:
     stream = io.BytesIO(data)
@@ -27,7 +24,7 @@ def decode_npy(data: bytes) -> Array:
         raise InputError("holds an object array, which is a pickle and is never read; save plain arrays")
     if dtype == np.dtype("V2"):  # How numpy saves bf16.
         dtype = np.dtype(ml_dtypes.bfloat16)
-    elif dtype.kind not in "biufcSU" or dtype.itemsize == 0:
+    elif dtype.kind not in "biufcSU" or dtype.itemsize <= 0:  # numpy 1 lets a huge size wrap around.
         raise InputError(f"holds elements of type {quoted(dtype.str)}, which are neither numbers nor strings")
     count, available = math.prod(shape), len(data) - stream.tell()
     if min(shape, default=0) < 0 or count * dtype.itemsize > available:
@@ -62,7 +59,10 @@ def _read_header(stream: io.BytesIO) -> tuple[tuple[int, ...], bool, DType]:
         warnings.simplefilter("ignore")
         major, _ = npy_format.read_magic(stream)
         read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
-        return read(stream, max_header_size=_MAX_HEADER_BYTES)
+        try:
+            return read(stream)
+        except MemoryError:  # How that parser reports a full stack.
+            raise InputError("not a valid .npy array (its header is nested too deeply)") from None
 
 
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
