@@ -1,0 +1,148 @@
+"""Running a serialised engine once."""
+
+from dataclasses import replace
+from typing import Any
+
+from bisect_trt.backends.protocol import Job, Run
+from bisect_trt.backends.tensorrt.bindings import Binding, feed_for
+from bisect_trt.backends.tensorrt.build import Caches, keep_cache
+from bisect_trt.backends.tensorrt.cuda import CudaError, Gpu, Memory
+from bisect_trt.backends.tensorrt.inspector import engine_layers, listen_for_debug_tensors
+from bisect_trt.backends.tensorrt.library import Library
+from bisect_trt.tensors.spec import Tensors
+
+
+class ExecutionError(Exception):
+    """The engine was built and did not run."""
+
+
+def run_plan(library: Library, gpu: Gpu, plan: Any, job: Job, caches: Caches | None) -> Run:
+    engine = library.log.require(library.runtime.deserialize_cuda_engine(plan), "deserialise the engine")
+    if library.is_rtx:
+        return _run_with_runtime_config(library, gpu, engine, job, caches)
+    return _run_in_new_context(library, gpu, engine, job)
+
+
+def _run_with_runtime_config(library: Library, gpu: Gpu, engine: Any, job: Job, caches: Caches | None) -> Run:
+    config = engine.create_runtime_config()
+    # By default a dynamic shape runs a fallback kernel first, and another one later.
+    eager = library.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+    config.dynamic_shapes_kernel_specialization_strategy = eager
+    if caches is None:
+        return _run_in_new_context(library, gpu, engine, job, config)
+    kernels = config.create_runtime_cache()
+    if job.settings in caches:
+        kernels.deserialize(caches[job.settings])
+    config.set_runtime_cache(kernels)
+    run = _run_in_new_context(library, gpu, engine, job, config)
+    keep_cache(caches, job.settings, kernels.serialize())
+    return run
+
+
+def _run_in_new_context(library: Library, gpu: Gpu, engine: Any, job: Job, *runtime_config: Any) -> Run:
+    """The context ends with this call, so the engine, the config and the cache all outlive it."""
+    context = library.log.require(engine.create_execution_context(*runtime_config), "create a context")
+    with Memory(gpu) as memory:
+        listener = listen_for_debug_tensors(library, context, memory) if job.inspect else None
+        outputs = _Execution(library, engine, context, memory).run(job.feeds)
+        layers = engine_layers(library, engine, context) if job.inspect else ()
+    return Run(outputs, layers=layers, debug_tensors=listener.tensors if listener else {})
+
+
+class _Execution:
+    def __init__(self, library: Library, engine: Any, context: Any, memory: Memory) -> None:
+        self.trt = library.trt
+        self.log = library.log
+        self.engine = engine
+        self.context = context
+        self.memory = memory
+        self.addresses: dict[str, int] = {}
+
+    def run(self, feeds: Tensors) -> Tensors:
+        # Inputs come first, because output shapes can depend on the values of shape tensors.
+        self._bind_inputs(feeds)
+        outputs = [self._binding(name, self.context) for name in self._names(self.trt.TensorIOMode.OUTPUT)]
+        self._bind([output for output in outputs if -1 not in output.shape])
+        allocator = _output_allocator(self.trt, self.memory, self.addresses)
+        for output in outputs:
+            if -1 in output.shape:
+                self._require(self.context.set_output_allocator(output.name, allocator), "set an allocator")
+
+        self.memory.gpu.synchronize()
+        started = self.context.execute_async_v3(self.memory.gpu.stream)
+        if allocator.error:
+            raise CudaError(allocator.error)
+        self._require(started, "run the engine")
+        self.memory.gpu.synchronize()
+
+        results = {}
+        for output in outputs:
+            final = replace(output, shape=allocator.shapes.get(output.name, output.shape))
+            address = self.addresses.get(final.name, 0)
+            self._require(-1 not in final.shape and (address or not final.nbytes), f"write '{final.name}'")
+            results[final.name] = final.decode(self.memory.read(address, final.nbytes, on_host=final.on_host))
+        return results
+
+    def _bind_inputs(self, feeds: Tensors) -> None:
+        data = {}
+        for name in self._names(self.trt.TensorIOMode.INPUT):
+            declared = self._binding(name, self.engine)
+            feed = feed_for(name, declared.shape, feeds)
+            on_host = declared.on_host or self.engine.is_shape_inference_io(name)
+            if -1 in declared.shape:
+                self._require(self.context.set_input_shape(name, feed.shape), f"set the shape of '{name}'")
+            data[replace(declared, shape=feed.shape, on_host=on_host)] = declared.encode(feed)
+        self._bind(list(data))
+        for binding, encoded in data.items():
+            self.memory.write(self.addresses[binding.name], encoded, on_host=binding.on_host)
+
+    def _bind(self, bindings: list[Binding]) -> None:
+        for on_host in (False, True):
+            group = [binding for binding in bindings if binding.on_host == on_host]
+            addresses = self.memory.allocate([binding.nbytes for binding in group], on_host=on_host)
+            for binding, address in zip(group, addresses, strict=True):
+                self.addresses[binding.name] = address
+                self._require(self.context.set_tensor_address(binding.name, address), "bind a tensor")
+
+    def _names(self, mode: Any) -> list[str]:
+        names = (self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors))
+        return [name for name in names if self.engine.get_tensor_mode(name) == mode]
+
+    def _binding(self, name: str, shape_source: Any) -> Binding:
+        dims = shape_source.get_tensor_shape(name)
+        # A failed shape calculation gives a rank of -1, which len() refuses.
+        self._require(dims.__len__() >= 0, f"work out the shape of '{name}'")
+        on_host = self.engine.get_tensor_location(name) == self.trt.TensorLocation.HOST
+        return Binding(name, self.engine.get_tensor_dtype(name).name, tuple(dims), on_host)
+
+    def _require(self, succeeded: object, action: str) -> None:
+        if not succeeded:
+            raise ExecutionError(self.log.errors() or f"TensorRT could not {action}")
+
+
+def _output_allocator(trt: Any, memory: Memory, addresses: dict[str, int]) -> Any:
+    """Serves the outputs whose shapes depend on the data."""
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.shapes: dict[str, tuple[int, ...]] = {}
+            self.error = ""
+
+        def reallocate_output(self, name: str, current: int, size: int, alignment: int) -> int:
+            try:
+                addresses[name] = memory.allocate([size], alignment=alignment)[0]
+            except CudaError as error:  # TensorRT swallows what is raised here.
+                self.error = str(error)
+                return 0
+            return addresses[name]
+
+        def reallocate_output_async(
+            self, name: str, current: int, size: int, alignment: int, stream: int
+        ) -> int:
+            return self.reallocate_output(name, current, size, alignment)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shapes[name] = tuple(shape)
+
+    return Allocator()
