@@ -1,0 +1,61 @@
+"""What the page's script needs to draw its charts and its table of tensors."""
+
+import importlib.util
+from dataclasses import asdict
+from pathlib import Path
+
+from bisect_trt.errors import MachineError
+from bisect_trt.report.limits import LIMITS, is_bound_by_format
+from bisect_trt.report.text import brackets, printable
+from bisect_trt.result import Mismatch, Result
+
+
+def plotting_library() -> str:
+    """BokehJS, read from Bokeh's package without importing it, which takes longer than a whole report."""
+    spec = importlib.util.find_spec("bokeh")
+    if not spec or not spec.origin:
+        raise MachineError("The report needs Bokeh for its charts. Run: pip install bokeh")
+    folder = Path(spec.origin).parent / "server" / "static" / "js"
+    return "\n".join((folder / name).read_text("utf-8") for name in ("bokeh.min.js", "bokeh-api.min.js"))
+
+
+def chart_data(result: Result) -> dict[str, object]:
+    return {
+        "precision": result.precision,
+        "limits": asdict(LIMITS[result.precision]),
+        "tensors": _tensor_columns(result),
+        "maps": [_wrong_map(finding.mismatch) for finding in result.findings],
+    }
+
+
+def _tensor_columns(result: Result) -> dict[str, list[object]]:
+    """By column, so that keys are not repeated for each of thousands of tensors."""
+    rows, findings = result.tensors, result.findings
+    roles = {finding.symptom: "symptom" for finding in findings}
+    roles |= {node: "repeat" for finding in findings for node in finding.repeats}
+    roles |= {finding.node: "blamed" for finding in findings}
+    emulated = result.backend == "emulator"
+    return {
+        "name": [printable(row.name) for row in rows],
+        "node": [printable(row.node) for row in rows],
+        "op": [printable(row.op_type) for row in rows],
+        "dtype": [row.dtype for row in rows],
+        "shape": [brackets(row.shape) for row in rows],
+        "min": [_rounded(row.min_abs) for row in rows],
+        "max": [_rounded(row.max_abs) for row in rows],
+        "emulator": [_rounded(row.emulator_error) for row in rows],
+        "engine": [None if emulated else _rounded(row.engine_error) for row in rows],
+        "replay": [_rounded(row.replay_excess) for row in rows],
+        "role": [roles.get(row.node, "") if row.node else "" for row in rows],
+        "bound": [int(is_bound_by_format(result, row)) for row in rows],
+    }
+
+
+def _wrong_map(mismatch: Mismatch | None) -> dict[str, object] | None:
+    if not mismatch or not mismatch.wrong_map:
+        return None
+    return {"shape": mismatch.shape, "cells": [list(map(_rounded, row)) for row in mismatch.wrong_map]}
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.5g}")

@@ -1,0 +1,110 @@
+"""report.html, one file that works offline, and the part of it that a notebook shows."""
+
+import math
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from bisect_trt.report import text, wording
+from bisect_trt.report.charts import chart_data, plotting_library
+from bisect_trt.report.commands import polygraphy_command, trtexec_command
+from bisect_trt.report.drawing import draw
+from bisect_trt.report.summary import PAGE, Fact, finding_facts, summarize
+from bisect_trt.result import Reproducer, Result, Shrink
+
+_TEMPLATES = Path(__file__).parent / "templates"
+
+
+def render_report(result: Result) -> str:
+    has_charts = result.tensors or any(f.mismatch and f.mismatch.wrong_map for f in result.findings)
+    # The page lies in the result's folder, so its paths are relative.
+    here = Path()
+    return _render(
+        "report.html",
+        result=result,
+        summary=_summary(result, here),
+        facts_of=lambda index: _fact_list(list(finding_facts(result, index, here, PAGE))),
+        commands_of=lambda reproducer: _fact_list(_commands(result, reproducer)),
+        draw=draw,
+        shrinking=_shrinking,
+        settings=_settings(result),
+        data=chart_data(result),
+        library=Markup(plotting_library() if has_charts else ""),
+    )
+
+
+def render_summary(result: Result) -> str:
+    """A fragment with no script, whose styles apply to itself alone."""
+    return str(_summary(result, None))
+
+
+def _summary(result: Result, folder: Path | None) -> Markup:
+    return _render("summary.html", result=result, facts=_fact_list(summarize(result, folder, PAGE)))
+
+
+def _fact_list(facts: list[Fact]) -> Markup:
+    return _render("facts.html", facts=facts)
+
+
+def _commands(result: Result, reproducer: Reproducer) -> list[Fact]:
+    commands = {
+        "Script": "python repro.py",
+        "Polygraphy": polygraphy_command(result, reproducer),
+        "trtexec": trtexec_command(result, reproducer),
+    }
+    return [Fact(label, code=command) for label, command in commands.items() if command]
+
+
+def _shrinking(reproducer: Reproducer) -> list[tuple[Shrink, int]]:
+    """The last of each run of like steps, and the width of its bar in percent, on a log scale."""
+    steps = [list(run)[-1] for _, run in groupby(reproducer.history, key=lambda shrink: shrink.step)]
+    most = max([1, *(shrink.nodes for shrink in steps)])
+    return [(shrink, round(100 * math.log1p(shrink.nodes) / math.log1p(most))) for shrink in steps]
+
+
+def _settings(result: Result) -> dict[str, object]:
+    settings, runtime = result.settings, result.runtime
+    rows = {
+        "Backend": wording.runtime(result),
+        "GPU": runtime.gpu,
+        "Compute capability": runtime.compute_capability,
+        "Driver": runtime.driver,
+        "CUDA": runtime.cuda,
+        "Precision": result.precision,
+        "Typing": settings.typing,
+        "Builder flag": settings.weak_precision,
+        "TF32": "allowed" if settings.tf32 else "off",
+        "Optimization level": settings.optimization_level,
+        "Workspace (MiB)": settings.workspace_mib,
+        "Plugins": ", ".join(settings.plugins),
+        "Device": settings.device if runtime.is_tensorrt else None,
+        "Nodes": result.node_count,
+        "Input samples": result.samples,
+        "Probes": result.probes,
+        "Time": ", ".join(f"{step} {seconds:.1f} s" for step, seconds in result.seconds.items()),
+    }
+    return {label: value for label, value in rows.items() if value not in (None, "")}
+
+
+def _render(template: str, **values: object) -> Markup:
+    return Markup(_environment().get_template(template).render(values))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.globals.update(
+        wording=wording, text=text, asset=lambda name: Markup((_TEMPLATES / name).read_text("utf-8"))
+    )
+    return environment

@@ -1,0 +1,214 @@
+"""A result as a short list of labelled facts, for the terminal, the page and the notebook."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bisect_trt.report import layout, wording
+from bisect_trt.report.commands import autocast_command, trtexec_cure_options
+from bisect_trt.report.folder import finding_folder, has_zip
+from bisect_trt.report.limits import LIMITS, largest_first
+from bisect_trt.report.text import count, number, sentence, some
+from bisect_trt.result import Cure, Finding, OutputRow, Result
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    text: str = ""
+    # A path or command, to be copied and so never wrapped.
+    code: str = ""
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Room:
+    """How much a medium can show."""
+
+    names: int
+    rows: int
+    command: int | None
+
+
+SCREEN = Room(names=1, rows=3, command=280)
+PAGE = Room(names=6, rows=8, command=None)
+
+
+def summarize(result: Result, folder: Path | None, room: Room) -> list[Fact]:
+    """Paths start at `folder`. There are none if the result is not saved."""
+    facts = list(_limits_of_run(result))
+    if result.findings:
+        facts += finding_facts(result, 0, folder, room)
+        facts += _further_findings(result, room)
+    else:
+        facts += _outputs(result, room)
+        facts += _headroom(result, room)
+    if result.cure:
+        facts += _cure(result, result.cure, folder, room)
+    facts += [Fact("Note", note) for note in result.notes]
+    return [*facts, _next_step(result, folder)]
+
+
+def finding_facts(result: Result, index: int, folder: Path | None, room: Room) -> Iterator[Fact]:
+    finding = result.findings[index]
+    yield Fact("Node", _whereabouts(finding))
+    if finding.repeats:
+        names = some(finding.repeats, room.names)
+        yield Fact("Repeats", f"The same at {count(len(finding.repeats), 'other node')}: {names}")
+    yield Fact("Cause", finding.explanation)
+    if finding.mismatch:
+        sample = f"Sample {result.sample + 1} of {result.samples}, " if result.samples > 1 else ""
+        yield Fact("Values", sample + wording.wrong_values(finding.mismatch))
+    if visibility := wording.visibility(finding):
+        yield Fact("Seen", visibility, warning=finding.seen == "marked")
+    yield from _reproducer(result, index, folder)
+
+
+def _limits_of_run(result: Result) -> Iterator[Fact]:
+    if result.fallback:
+        yield Fact("Emulator", sentence(result.fallback), warning=True)
+    if result.stopped:
+        yield Fact("Stopped", "The run was stopped early. This is what it had found so far.", warning=True)
+
+
+def _whereabouts(finding: Finding) -> str:
+    parts = [wording.place(finding)]
+    if finding.module:
+        parts.append(f"in module {finding.module}")
+    if finding.layer:
+        parts.append(f"in engine layer {finding.layer}")
+    if finding.symptom and finding.symptom != finding.node:
+        parts.append(f"its error grows large at {finding.symptom}")
+    return ", ".join(parts)
+
+
+def _reproducer(result: Result, index: int, folder: Path | None) -> Iterator[Fact]:
+    finding = result.findings[index]
+    reproducer = finding.reproducer
+    if not reproducer:
+        yield Fact("Reproducer", "None was made.")
+        return
+    size = f"{len(finding.nodes):,} of {count(result.node_count, 'node')}"
+    text = f"{size}, {wording.verification(finding, reproducer)}."
+    if not reproducer.minimal:
+        text += " It may shrink further."
+    path = _file(result, index, folder, layout.MODEL_FILE)
+    yield Fact("Reproducer", text, path, warning=not finding.verified)
+    if reproducer.references_agree is False:
+        text = "onnx's reference evaluator disagrees with onnxruntime here, so the engine may be right."
+        yield Fact("Doubt", text, warning=True)
+    if not has_zip(result, index):
+        yield Fact("No zip", "It holds your real values; --include-data allows them in the zip.")
+
+
+def _further_findings(result: Result, room: Room) -> Iterator[Fact]:
+    further = result.findings[1:]
+    for finding in further[: room.rows]:
+        parts = [f"{wording.fault(finding)} at {wording.place(finding)}"]
+        if finding.repeats:
+            parts.append(count(len(finding.repeats), "repeat"))
+        if finding.seen == "marked":
+            parts.append("only when marked")
+        if not finding.verified:
+            parts.append("not verified")
+        yield Fact("Also", ", ".join(parts))
+    yield from _overflow_line("Also", len(further) - room.rows, "more finding")
+
+
+def _outputs(result: Result, room: Room) -> Iterator[Fact]:
+    worst_first = sorted(result.outputs, key=lambda output: -output.error)
+    for output in worst_first[: room.rows]:
+        yield Fact("Output", _output_error(result, output))
+        if tolerance := output.tolerance:
+            yield Fact("Output", f"Test it with atol={number(tolerance.atol)}, rtol={number(tolerance.rtol)}")
+    yield from _overflow_line("Output", len(worst_first) - room.rows, "more output")
+
+
+def _output_error(result: Result, output: OutputRow) -> str:
+    if result.backend == "emulator":
+        return f"{output.name}: rounding predicts a relative error of {number(output.predicted_error, 2)}"
+    error, predicted = number(output.error, 2), number(output.predicted_error, 2)
+    return f"{output.name}: relative error {error}; rounding predicts {predicted}"
+
+
+def _headroom(result: Result, room: Room) -> Iterator[Fact]:
+    rows, limit = largest_first(result), LIMITS[result.precision].largest
+    if not rows:
+        return
+    within = [row for row in rows if row.max_abs <= limit]
+    yield Fact("Range", f"{result.precision} ends at {number(limit)}. Closest to overflow:")
+    for row in within[:3]:
+        share = row.max_abs / limit
+        nearness = f" ({share:.0%} of the limit)" if share >= 0.01 else ""
+        yield Fact("Range", f"{row.name} reaches {number(row.max_abs)}{nearness}")
+    if beyond := [row.name for row in rows if row.max_abs > limit]:
+        yield Fact("Range", f"Past it, with no harm seen in the outputs: {some(beyond, room.names)}")
+
+
+def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterator[Fact]:
+    changes = []
+    if cure.keep_fp32:
+        names = f" ({', '.join(cure.keep_fp32)})" if len(", ".join(cure.keep_fp32)) <= 40 else ""
+        changes.append(f"keep {count(len(cure.keep_fp32), 'node')} in fp32{names}")
+    if cure.mark_outputs:
+        noun = "an output" if len(cure.mark_outputs) == 1 else "outputs"
+        changes.append(f"mark {some(cure.mark_outputs, room.names)} as {noun}")
+    change = " and ".join(changes)
+    where = " on the emulator" if result.backend == "emulator" else ""
+    proof = f"With that, the whole model ran{where} with a relative error of {number(cure.error, 2)}."
+    yield Fact(
+        "Cure",
+        f"{change[:1].upper()}{change[1:]}. {proof}",
+        str(folder / layout.FIXED_FILE) if folder else "",
+    )
+    options = {"AutoCast": autocast_command(result), "trtexec": trtexec_cure_options(result)}
+    commands = {label: command for label, command in options.items() if command}
+    if room.command and sum(map(len, commands.values())) > room.command:
+        yield Fact("Cure", f"The report lists the nodes, and the {' and '.join(commands)} options.")
+    else:
+        yield from (Fact(label, code=command) for label, command in commands.items())
+
+
+def _next_step(result: Result, folder: Path | None) -> Fact:
+    emulated = result.backend == "emulator"
+    if not result.findings:
+        if result.stopped:
+            return Fact("Next", "Run again and let it finish.")
+        if emulated or result.verdict == "untested":
+            return Fact("Next", "Run this on a machine with TensorRT and a GPU to test the engine.")
+        return Fact("Next", "Nothing to fix. If a test fails, give it the tolerance above.")
+    engine_faults = [index for index, finding in enumerate(result.findings) if finding.verdict != "precision"]
+    if engine_faults:
+        return _report_upstream(result, engine_faults[0], folder)
+    if not result.cure:
+        return Fact(
+            "Next", "No cure was verified. Try a wider type, or --keep-fp32 for nodes near the fault."
+        )
+    if emulated:
+        return Fact("Next", "Confirm it on a GPU, then build your engine from fixed.onnx.")
+    if result.settings.typing == "weak":
+        return Fact("Next", "Build with these nodes pinned to fp32. There is no engine bug to report.")
+    return Fact("Next", "Build your engine from fixed.onnx. There is no engine bug to report.")
+
+
+def _report_upstream(result: Result, index: int, folder: Path | None) -> Fact:
+    finding = result.findings[index]
+    if not finding.reproducer or not finding.verified:
+        advice = "Run again and let it finish" if result.stopped else "Run again on the GPU to confirm it"
+        return Fact("Next", f"{advice}: a report needs a verified reproducer.")
+    if finding.reproducer.references_agree is False:
+        return Fact(
+            "Next", "Check the operator's specification to see which side is right before you report it."
+        )
+    to = "NVIDIA" if result.runtime.is_tensorrt else "the runtime's maintainers"
+    attach = ", and attach reproducer.zip" if has_zip(result, index) else ""
+    return Fact("Next", f"Send issue.md to {to}{attach}.", _file(result, index, folder, layout.ISSUE_FILE))
+
+
+def _overflow_line(label: str, left_out: int, noun: str) -> Iterator[Fact]:
+    if left_out > 0:
+        yield Fact(label, f"{count(left_out, noun)} in the report")
+
+
+def _file(result: Result, index: int, folder: Path | None, name: str) -> str:
+    return str(folder / finding_folder(result, index) / name) if folder else ""

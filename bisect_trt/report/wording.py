@@ -1,0 +1,104 @@
+"""The words for verdicts, findings and reproducers, so that every report says the same."""
+
+import math
+
+from bisect_trt.report.text import brackets, count, told_apart
+from bisect_trt.result import Cause, Finding, Mismatch, Reproducer, Result, Verdict
+
+VERDICTS: dict[Verdict, str] = {
+    "healthy": "Healthy",
+    "precision": "Precision fault",
+    "miscompile": "Miscompile",
+    "build_failure": "Build failure",
+    "crash": "Crash",
+    "hang": "Hang",
+    "untested": "Untested",
+}
+_CAUSES: dict[Cause, str] = {
+    "inf_or_nan": "inf or NaN",
+    "wrong_values": "wrong values",
+    "wrong_shape": "wrong shape",
+    "wrong_type": "wrong type",
+}
+_MEANINGS: dict[Verdict, str] = {
+    "healthy": "The difference from fp32 is ordinary rounding.",
+    "precision": "{precision} cannot hold these values. Any correct engine could do this.",
+    "miscompile": "The engine's result is wrong in a way that rounding does not explain.",
+    "build_failure": "No engine could be built.",
+    "crash": "The process died while it built or ran the engine.",
+    "hang": "The engine did not finish building or running in time.",
+    "untested": "No fault was found, but that does not show that the engine is right.",
+}
+_RUNTIMES = {
+    "tensorrt": "TensorRT",
+    "tensorrt-rtx": "TensorRT for RTX",
+    "emulator": "the emulator",
+    "observed": "saved tensors",
+}
+_SEEN = {
+    "marked": "Seen only with tensors marked as outputs, not in the engine as you build it.",
+    "unmarked": "Marking tensors as outputs hides it, which points to a fusion.",
+}
+
+
+def tone(verdict: Verdict) -> str:
+    return {"healthy": "good", "precision": "warn", "untested": "unknown"}.get(verdict, "bad")
+
+
+def runtime(result: Result) -> str:
+    return f"{_RUNTIMES.get(result.backend, result.backend)} {result.runtime.version}".strip()
+
+
+def where(result: Result) -> str:
+    if result.backend == "emulator":
+        return "(emulator only: TensorRT was not run)"
+    return f"on {runtime(result)}"
+
+
+def headline(result: Result) -> str:
+    return f"{VERDICTS[result.verdict]}: {result.name} in {result.precision} {where(result)}"
+
+
+def meaning(result: Result) -> str:
+    return _MEANINGS[result.verdict].format(precision=result.precision)
+
+
+def cause(finding: Finding) -> str:
+    return _CAUSES.get(finding.cause, finding.cause.replace("_", " "))
+
+
+def fault(finding: Finding) -> str:
+    """As in "Precision fault (overflow)", or "Crash"."""
+    verdict = VERDICTS[finding.verdict]
+    return verdict if finding.cause == finding.verdict else f"{verdict} ({cause(finding)})"
+
+
+def place(finding: Finding) -> str:
+    return f"{finding.node} ({finding.op_type})" if finding.node else "no single node"
+
+
+def visibility(finding: Finding) -> str:
+    return _SEEN.get(finding.seen, "")
+
+
+def wrong_values(mismatch: Mismatch) -> str:
+    if (mismatch.dtype, mismatch.shape) != (mismatch.actual_dtype, mismatch.actual_shape):
+        expected = f"{mismatch.dtype}{brackets(mismatch.shape)}"
+        actual = f"{mismatch.actual_dtype}{brackets(mismatch.actual_shape)}"
+        return f"{mismatch.tensor}: expected {expected}, got {actual}."
+    share = f"{mismatch.wrong_elements:,} of {count(math.prod(mismatch.shape), 'element')} wrong"
+    if not mismatch.elements:
+        return f"{mismatch.tensor}: {share}."
+    worst = mismatch.elements[0]
+    expected, actual = told_apart(worst.expected, worst.actual)
+    index = brackets(worst.index).replace(" ", "") if worst.index else ""
+    return f"{mismatch.tensor}{index}: expected {expected}, got {actual} ({share})."
+
+
+def verification(finding: Finding, reproducer: Reproducer) -> str:
+    rate = f"the fault showed in {reproducer.failures} of {count(reproducer.runs, 'fresh run')}"
+    if not finding.verified:
+        return f"NOT verified: {rate if reproducer.runs else 'it was not run in a fresh process'}"
+    return (
+        "verified in a fresh process" if reproducer.failures == reproducer.runs else f"intermittent: {rate}"
+    )
