@@ -1,22 +1,11 @@
-"""What the page's script needs to draw its charts and its table of tensors."""
+"""What the page's script needs to draw its charts, graphs and table of tensors."""
 
-import importlib.util
 from dataclasses import asdict
-from pathlib import Path
 
-from bisect_trt.errors import MachineError
+from bisect_trt.report.drawing import draw
 from bisect_trt.report.limits import LIMITS, is_bound_by_format
 from bisect_trt.report.text import brackets, printable
 from bisect_trt.result import Mismatch, Result
-
-
-def plotting_library() -> str:
-    """BokehJS, read from Bokeh's package without importing it, which takes longer than a whole report."""
-    spec = importlib.util.find_spec("bokeh")
-    if not spec or not spec.origin:
-        raise MachineError("The report needs Bokeh for its charts. Run: pip install bokeh")
-    folder = Path(spec.origin).parent / "server" / "static" / "js"
-    return "\n".join((folder / name).read_text("utf-8") for name in ("bokeh.min.js", "bokeh-api.min.js"))
 
 
 def chart_data(result: Result) -> dict[str, object]:
@@ -24,6 +13,7 @@ def chart_data(result: Result) -> dict[str, object]:
         "precision": result.precision,
         "limits": asdict(LIMITS[result.precision]),
         "tensors": _tensor_columns(result),
+        "graphs": [finding.reproducer and draw(finding.reproducer) for finding in result.findings],
         "maps": [_wrong_map(finding.mismatch) for finding in result.findings],
     }
 

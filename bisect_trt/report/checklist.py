@@ -1,13 +1,13 @@
 """One Markdown checklist for several models, grouped by how they fail."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bisect_trt.errors import BisectError
 from bisect_trt.report import layout, wording
-from bisect_trt.report.text import count, number, printable
+from bisect_trt.report.messages import scrubbed
+from bisect_trt.report.text import code_span, count, number
 from bisect_trt.result import Finding, Result
 
 _BUILD, _CRASH, _TOLERANCE, _NOT_FINITE, _TYPE, _NOT_RUN, _PASSING = _HEADINGS = (
@@ -36,9 +36,11 @@ def render_checklist(entries: Sequence[tuple[str, Result | BisectError, Path | N
     for label, outcome, folder in entries:
         report = ""
         if folder and isinstance(outcome, Result):
-            report = f" Report: {_code(str(folder / layout.REPORT_FILE))}"
+            report = f" Report: {code_span(str(folder / layout.REPORT_FILE))}"
         for heading, text in _items(outcome):
-            groups[heading].append(f"- [{'x' if heading == _PASSING else ' '}] {_code(label)}{text}.{report}")
+            groups[heading].append(
+                f"- [{'x' if heading == _PASSING else ' '}] {code_span(label)}{text}.{report}"
+            )
     passing, not_run = len(groups[_PASSING]), len(groups[_NOT_RUN])
     failing = len(entries) - passing - not_run
     title = f"# {count(len(entries), 'model')}: {failing} failing, {not_run} not run, {passing} passing"
@@ -77,7 +79,9 @@ def _describe(finding: Finding) -> str:
     """Leaves out the explanation, which holds the user's values."""
     reproducer = finding.reproducer
     node = reproducer.node if reproducer and reproducer.anonymized else finding.node
-    parts = [wording.fault(finding) + (f" at {_code(node)} ({_code(finding.op_type)})" if node else "")]
+    parts = [
+        wording.fault(finding) + (f" at {code_span(node)} ({code_span(finding.op_type)})" if node else "")
+    ]
     if finding.repeats:
         parts.append(count(len(finding.repeats), "repeat"))
     if finding.seen == "marked":
@@ -93,12 +97,5 @@ def _describe(finding: Finding) -> str:
 
 
 def _message(message: str) -> str:
-    line = " ".join(message.split())
-    return _code(line if len(line) <= _LONGEST_MESSAGE else line[:_LONGEST_MESSAGE] + "...")
-
-
-def _code(text: str) -> str:
-    """In a code span nothing is markup, a link or a mention."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    padding = " " if "`" in text or not text else ""
-    return f"{fence}{padding}{printable(text)}{padding}{fence}"
+    line = " ".join(scrubbed(message).split())
+    return code_span(line if len(line) <= _LONGEST_MESSAGE else line[:_LONGEST_MESSAGE] + "...")

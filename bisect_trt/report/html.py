@@ -9,9 +9,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from bisect_trt.report import text, wording
-from bisect_trt.report.charts import chart_data, plotting_library
+from bisect_trt.report.charts import chart_data
 from bisect_trt.report.commands import polygraphy_command, trtexec_command
-from bisect_trt.report.drawing import draw
+from bisect_trt.report.libraries import layout_library, plotting_library
 from bisect_trt.report.summary import PAGE, Fact, finding_facts, summarize
 from bisect_trt.result import Reproducer, Result, Shrink
 
@@ -28,11 +28,11 @@ def render_report(result: Result) -> str:
         summary=_summary(result, here),
         facts_of=lambda index: _fact_list(list(finding_facts(result, index, here, PAGE))),
         commands_of=lambda reproducer: _fact_list(_commands(result, reproducer)),
-        draw=draw,
         shrinking=_shrinking,
         settings=_settings(result),
         data=chart_data(result),
-        library=Markup(plotting_library() if has_charts else ""),
+        plotting_library=Markup(plotting_library() if has_charts else ""),
+        layout_library=Markup(layout_library() if result.findings else ""),
     )
 
 

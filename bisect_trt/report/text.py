@@ -1,6 +1,7 @@
 """Numbers and the user's own strings, as short text."""
 
 import math
+import re
 from collections.abc import Sequence
 
 
@@ -9,6 +10,13 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def code_span(text: str) -> str:
+    """For Markdown, where nothing in a code span is markup, a link or a mention."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " if "`" in text or not text else ""
+    return f"{fence}{padding}{printable(text)}{padding}{fence}"
 
 
 def number(value: float, digits: int = 3) -> str:
