@@ -94,7 +94,8 @@ class Library:
         registered_itself = len(registry.all_creators) > creators
         waits_to_be_asked = hasattr(plugin, "getCreators") or hasattr(plugin, "getPluginCreators")
         if waits_to_be_asked and not registered_itself and registry.load_library(location) is None:
-            raise MachineError(f"The plugin {path} does not load: {self.log.errors()}")
+            reason = self.log.errors() or "TensorRT's plugin registry refused it"
+            raise MachineError(f"The plugin {path} does not load: {reason}")
 
 
 def _logger(trt: Any, log: Log) -> Any:

@@ -1,0 +1,568 @@
+"""A strict stand-in for TensorRT and the CUDA driver.
+
+Unknown attributes, calls out of order and stray pointers fail. Each class and public member has its real
+name, and scripts/check_tensorrt_api.py holds them against NVIDIA's wheels.
+"""
+
+import ctypes
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from functools import partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+import numpy as np
+
+DataType = Enum("DataType", "FLOAT HALF BF16 INT8 UINT8 INT32 INT64 BOOL INT4")
+TensorIOMode = Enum("TensorIOMode", "INPUT OUTPUT")
+TensorLocation = Enum("TensorLocation", "DEVICE HOST")
+LayerType = Enum("LayerType", "ELEMENTWISE SHAPE")
+MemoryPoolType = Enum("MemoryPoolType", "WORKSPACE")
+ProfilingVerbosity = Enum("ProfilingVerbosity", "DETAILED")
+LayerInformationFormat = Enum("LayerInformationFormat", "JSON")
+DynamicShapesKernelSpecializationStrategy = Enum("DynamicShapesKernelSpecializationStrategy", "EAGER")
+Status = IntEnum(
+    "Status",
+    {
+        "CUDA_SUCCESS": 0,
+        "CUDA_ERROR_OUT_OF_MEMORY": 2,
+        "CUDA_ERROR_NO_DEVICE": 100,
+        "CUDA_ERROR_ILLEGAL_ADDRESS": 700,
+        "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": 803,
+    },
+)
+OK = Status.CUDA_SUCCESS
+# Set in every device address, and in no host address.
+DEVICE_BIT = 1 << 60
+STREAM = 7
+
+
+@dataclass
+class Tensor:
+    name: str
+    shape: tuple[int, ...] = (2,)
+    type: str = "FLOAT"
+    is_shape: bool = False
+    on_host: bool = False
+
+
+@dataclass
+class Node:
+    metadata: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    type: str = "ELEMENTWISE"
+    precision: DataType | None = None
+    output_types: dict[int, DataType] = field(default_factory=dict)
+
+
+@dataclass
+class Machine:
+    """What the fake does, set by a test, and what it saw."""
+
+    inputs: list[Tensor] = field(default_factory=lambda: [Tensor("x")])
+    outputs: list[Tensor] = field(default_factory=lambda: [Tensor("y")])
+    nodes: list[Node] = field(default_factory=list)
+    # From the bytes of each input to the outputs that get written. By default each copies the first input.
+    compute: Callable[[dict[str, bytes]], dict[str, np.ndarray]] | None = None
+    # Output shapes that follow from the inputs' shapes and shape tensors. Any other -1 depends on the data.
+    inferred_shapes: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
+    debug_tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    inspector_text: str = ""
+    # By step (start, parse, build, deserialize, context, execute): the error that fails it, and a warning.
+    failures: dict[str, str] = field(default_factory=dict)
+    warnings: dict[str, str] = field(default_factory=dict)
+    # The step after which every CUDA call fails.
+    poisoned_by: str = ""
+    init_status: Status = OK
+    compute_capability: tuple[int, int] = (9, 0)
+    capacity: int = 1 << 24
+
+    status: Status = OK
+    # Work that is queued on the device until the next synchronisation.
+    pending: list[Callable[[], None]] = field(default_factory=list)
+    blocks: dict[int, np.ndarray] = field(default_factory=dict)
+    allocations: int = 0
+    threads_with_context: set[int] = field(default_factory=set)
+    engines: weakref.WeakSet = field(default_factory=weakref.WeakSet)
+    loaded_caches: list[bytes] = field(default_factory=list)
+    network: object = None
+    config: object = None
+    model_path: str = ""
+
+    def view(self, address, size, *, on_host=False):
+        assert address and bool(address & DEVICE_BIT) != on_host, "a pointer into the wrong memory"
+        if on_host:
+            return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        for start, block in self.blocks.items():
+            if start <= address and address + size <= start + block.size:
+                return block[address - start : address - start + size]
+        raise AssertionError("a pointer outside every allocation")
+
+    def store(self, address, array, *, on_host=False):
+        self.view(address, array.nbytes, on_host=on_host)[:] = np.frombuffer(array.tobytes(), np.uint8)
+
+
+class Driver:
+    """cuda.bindings.driver."""
+
+    CUdevice_attribute = IntEnum(
+        "CUdevice_attribute",
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
+        start=0,
+    )
+
+    def __init__(self, machine):
+        self._machine = machine
+
+    def _in_context(self):
+        assert threading.get_ident() in self._machine.threads_with_context, "no current context"
+        return self._machine
+
+    def cuInit(self, flags):
+        return (self._machine.init_status,)
+
+    def cuDeviceGetCount(self):
+        return OK, 2
+
+    def cuDeviceGet(self, ordinal):
+        return OK, ordinal
+
+    def cuDeviceGetName(self, length, device):
+        return OK, f"Fake GPU {device}\0".encode().ljust(length)
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        return OK, self._machine.compute_capability[attribute]
+
+    def cuDriverGetVersion(self):
+        return OK, 12080
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return OK, "context"
+
+    def cuCtxSetCurrent(self, context):
+        assert context == "context"
+        self._machine.threads_with_context.add(threading.get_ident())
+        return (OK,)
+
+    def cuStreamCreate(self, flags):
+        return self._in_context().status, STREAM
+
+    def cuCtxSynchronize(self):
+        machine = self._in_context()
+        while machine.pending:
+            machine.pending.pop(0)()
+        return (machine.status,)
+
+    def cuMemAlloc(self, size):
+        machine = self._in_context()
+        assert size > 0
+        if size + sum(block.size for block in machine.blocks.values()) > machine.capacity:
+            return Status.CUDA_ERROR_OUT_OF_MEMORY, None
+        machine.allocations += 1
+        address = DEVICE_BIT + (machine.allocations << 32)
+        machine.blocks[address] = np.zeros(size, np.uint8)
+        return machine.status, address
+
+    def cuMemFree(self, address):
+        del self._in_context().blocks[address]
+        return (self._machine.status,)
+
+    def cuMemsetD8(self, address, value, size):
+        target = self._in_context().view(address, size)
+        self._machine.pending.append(lambda: target.fill(value))
+        return (self._machine.status,)
+
+    def cuMemcpyHtoD(self, target, source, size):
+        machine = self._in_context()
+        staged = machine.view(source, size, on_host=True).copy()
+        machine.pending.append(lambda: machine.store(target, staged))
+        return (machine.status,)
+
+    def cuMemcpyDtoH(self, target, source, size):
+        machine = self._in_context()
+        assert not machine.pending, "read before synchronising"
+        machine.store(target, machine.view(source, size), on_host=True)
+        return (machine.status,)
+
+
+class Strict:
+    """Annotations name the attributes that can be read, and `_writable` those that can be set."""
+
+    _writable = ()
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def __setattr__(self, name, value):
+        if name not in self._writable and not name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__}.{name} cannot be set")
+        super().__setattr__(name, value)
+
+
+class InvalidDims:
+    def __len__(self):
+        return -1
+
+
+def make_tensorrt(machine, name, version):
+    """The module `tensorrt` or `tensorrt_rtx` as that version has it."""
+    rtx = name == "tensorrt_rtx"
+    number = tuple(map(int, version.split(".")[:2]))
+    weak = not rtx and number[0] == 10
+    unfused = rtx or number >= (10, 12)
+    strongly_typed = 1 if weak or number == (1, 4) else 0
+    NetworkDefinitionCreationFlag = IntEnum(
+        "NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": strongly_typed}
+    )
+    BuilderFlag = Enum("BuilderFlag", "TF32 FP16 BF16 OBEY_PRECISION_CONSTRAINTS" if weak else "TF32")
+    loggers = []
+
+    def succeeds(step):
+        assert threading.get_ident() in machine.threads_with_context, "no current context"
+        (logger,) = loggers
+        logger.log(ILogger.Severity.INFO, f"chatter about {step}")
+        if step in machine.warnings:
+            logger.log(ILogger.Severity.WARNING, machine.warnings[step])
+        if step in machine.failures:
+            logger.log(ILogger.Severity.ERROR, machine.failures[step])
+        if step == machine.poisoned_by:
+            machine.status = Status.CUDA_ERROR_ILLEGAL_ADDRESS
+        return step not in machine.failures
+
+    def find(name):
+        (tensor,) = (tensor for tensor in machine.inputs + machine.outputs if tensor.name == name)
+        return tensor
+
+    def wrap(tensor):
+        return ITensor(
+            name=tensor.name, shape=tensor.shape, dtype=DataType[tensor.type], is_shape_tensor=tensor.is_shape
+        )
+
+    class ILogger:
+        Severity = IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO", start=0)
+
+    class IOutputAllocator:
+        def __init__(self):
+            self._initialised = True
+
+    class IDebugListener(IOutputAllocator):
+        pass
+
+    def init_libnvinfer_plugins(logger, namespace):
+        loggers.append(logger)
+        return True
+
+    class IPluginRegistry(Strict):
+        all_creators: list
+
+        def load_library(self, plugin_path):
+            return None
+
+    def get_plugin_registry():
+        return IPluginRegistry(all_creators=[])
+
+    class IHostMemory(bytes):
+        nbytes = property(len)
+
+    class ITensor(Strict):
+        name: str
+        shape: tuple
+        dtype: DataType
+        is_shape_tensor: bool
+
+    class ILayer(Strict):
+        metadata: str
+        type: LayerType
+        num_inputs: int
+        num_outputs: int
+
+        def get_input(self, index):
+            return wrap(self._node.inputs[index])
+
+        def get_output(self, index):
+            return wrap(self._node.outputs[index])
+
+        if weak:
+            _writable = ("precision",)
+
+            def _set_precision(self, dtype):
+                assert not machine.network._strong
+                self._node.precision = dtype
+
+            precision = property(fset=_set_precision)
+
+            def set_output_type(self, index, dtype):
+                assert not machine.network._strong
+                self._node.output_types[index] = dtype
+
+    class INetworkDefinition(Strict):
+        num_inputs: int
+        num_layers: int
+        _unfused = False
+
+        def get_flag(self, flag):
+            assert flag is NetworkDefinitionCreationFlag.STRONGLY_TYPED
+            return self._strong
+
+        def get_input(self, index):
+            return wrap(machine.inputs[index])
+
+        def get_layer(self, index):
+            node = machine.nodes[index]
+            counts = {"num_inputs": len(node.inputs), "num_outputs": len(node.outputs)}
+            return ILayer(_node=node, metadata=node.metadata, type=LayerType[node.type], **counts)
+
+        if unfused:
+
+            def mark_unfused_tensors_as_debug_tensors(self):
+                self._unfused = True
+                return True
+
+    class OnnxParser(Strict):
+        num_errors: int
+
+        def __init__(self, network, logger):
+            super().__init__(_network=network, num_errors=int("parse" in machine.failures))
+
+        def parse(self, model, path):
+            assert isinstance(model, bytes)
+            machine.model_path = path
+            vars(self._network).update(num_inputs=len(machine.inputs), num_layers=len(machine.nodes))
+            return succeeds("parse")
+
+        def get_error(self, index):
+            return machine.failures["parse"]
+
+    class IOptimizationProfile(Strict):
+        def set_shape(self, input, min, opt, max):
+            assert min == opt == max and len(min) == len(find(input).shape)
+            self._shapes[input] = tuple(min)
+
+        def set_shape_input(self, input, min, opt, max):
+            assert min == opt == max and find(input).is_shape and all(type(value) is int for value in min)
+            self._values[input] = min
+
+    class ITimingCache(Strict):
+        def serialize(self):
+            return IHostMemory(self._entries + b"+")
+
+    class IBuilderConfig(Strict):
+        _writable = ("builder_optimization_level", "profiling_verbosity")
+        builder_optimization_level = 3
+        profiling_verbosity = _workspace = _profile = None
+
+        def set_flag(self, flag):
+            assert flag is BuilderFlag.TF32 or not machine.network._strong
+            self._flags.add(flag.name)
+
+        def clear_flag(self, flag):
+            self._flags.discard(flag.name)
+
+        def set_memory_pool_limit(self, pool, pool_size):
+            self._workspace = pool_size
+
+        def add_optimization_profile(self, profile):
+            self._profile = IOptimizationProfile(_shapes={**profile._shapes}, _values={**profile._values})
+            return 0
+
+        if not rtx:
+
+            def create_timing_cache(self, serialized_timing_cache):
+                return ITimingCache(_entries=serialized_timing_cache)
+
+            def set_timing_cache(self, cache, ignore_mismatch):
+                machine.loaded_caches.append(cache._entries)
+                return True
+
+    class Builder(Strict):
+        def __init__(self, logger):
+            if not succeeds("start"):
+                raise TypeError("pybind11::init(): factory function returned nullptr")
+
+        def create_network(self, flags):
+            assert flags in (0, 1 << strongly_typed)
+            machine.network = INetworkDefinition(_strong=bool(flags) or not weak)
+            return machine.network
+
+        def create_builder_config(self):
+            machine.config = IBuilderConfig(_flags={"TF32"})
+            return machine.config
+
+        def create_optimization_profile(self):
+            return IOptimizationProfile(_shapes={}, _values={})
+
+        def build_serialized_network(self, network, config):
+            for tensor in machine.inputs[: network.num_inputs]:
+                assert -1 not in tensor.shape or tensor.name in config._profile._shapes
+                assert not tensor.is_shape or tensor.name in config._profile._values
+            return IHostMemory(b"plan") if succeeds("build") else None
+
+    class Runtime(Strict):
+        def __init__(self, logger):
+            assert logger in loggers
+
+        def deserialize_cuda_engine(self, serialized_engine):
+            assert serialized_engine == b"plan"
+            if not succeeds("deserialize"):
+                return None
+            engine = ICudaEngine(num_io_tensors=len(machine.inputs + machine.outputs))
+            machine.engines.add(engine)
+            return engine
+
+    class IRuntimeCache(Strict):
+        _entries = b""
+
+        def deserialize(self, blob):
+            self._entries = blob
+            return True
+
+        serialize = ITimingCache.serialize
+
+    class IRuntimeConfig(Strict):
+        _writable = ("dynamic_shapes_kernel_specialization_strategy",)
+
+        def create_runtime_cache(self):
+            return IRuntimeCache()
+
+        def set_runtime_cache(self, cache):
+            machine.loaded_caches.append(cache._entries)
+            return True
+
+    class EngineInspector(Strict):
+        _writable = ("execution_context",)
+
+        def get_engine_information(self, format):
+            assert machine.config.profiling_verbosity is ProfilingVerbosity.DETAILED
+            return machine.inspector_text
+
+    class ICudaEngine(Strict):
+        num_io_tensors: int
+
+        def get_tensor_name(self, index):
+            return (machine.outputs + machine.inputs)[index].name
+
+        def get_tensor_mode(self, name):
+            return TensorIOMode.INPUT if find(name) in machine.inputs else TensorIOMode.OUTPUT
+
+        def get_tensor_shape(self, name):
+            return find(name).shape
+
+        def get_tensor_dtype(self, name):
+            return DataType[find(name).type]
+
+        def get_tensor_location(self, name):
+            return TensorLocation.HOST if find(name).on_host else TensorLocation.DEVICE
+
+        def is_shape_inference_io(self, name):
+            return find(name).is_shape
+
+        def create_engine_inspector(self):
+            return EngineInspector()
+
+        def _create_context(self):
+            context = IExecutionContext(_engine=self, _shapes={}, _addresses={}, _allocators={})
+            return context if succeeds("context") else None
+
+        if rtx:
+
+            def create_runtime_config(self):
+                return IRuntimeConfig()
+
+            def create_execution_context(self, runtime_config):
+                assert runtime_config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
+                return self._create_context()
+
+        else:
+
+            def create_execution_context(self):
+                return self._create_context()
+
+    class IExecutionContext(Strict):
+        def set_input_shape(self, name, shape):
+            assert shape == machine.config._profile._shapes[name]
+            self._shapes[name] = shape
+            return True
+
+        def get_tensor_shape(self, name):
+            for tensor in machine.inputs:
+                assert -1 not in self._shapes.get(tensor.name, tensor.shape), "an input has no shape yet"
+                if tensor.is_shape:
+                    values = np.frombuffer(self._read(tensor), np.int64).tolist()
+                    assert values == machine.config._profile._values[tensor.name]
+            shape = machine.inferred_shapes.get(name, find(name).shape)
+            return InvalidDims() if shape is None else shape
+
+        def set_tensor_address(self, name, memory):
+            assert memory and memory % 256 == 0 and memory not in self._addresses.values()
+            self._addresses[name] = memory
+            return True
+
+        def set_output_allocator(self, name, output_allocator):
+            assert output_allocator._initialised
+            self._allocators[name] = output_allocator
+            return True
+
+        if unfused:
+            _writable = ("unfused_tensors_debug_state",)
+            unfused_tensors_debug_state = False
+
+            def set_debug_listener(self, listener):
+                assert listener._initialised
+                self._listener = weakref.ref(listener)
+                return True
+
+        def _read(self, tensor):
+            size = {"FLOAT": 4, "INT32": 4, "INT64": 8, "HALF": 2, "BF16": 2, "INT4": 0.5}.get(tensor.type, 1)
+            size = math.ceil(size * math.prod(self._shapes.get(tensor.name, tensor.shape)))
+            return machine.view(self._addresses[tensor.name], size, on_host=tensor.on_host).tobytes()
+
+        def _report_debug_tensors(self):
+            for name, array in machine.debug_tensors.items():
+                machine.blocks[DEVICE_BIT] = np.zeros(array.nbytes, np.uint8)
+                machine.pending.append(partial(machine.store, DEVICE_BIT, array))
+                self._listener().process_debug_tensor(
+                    DEVICE_BIT, TensorLocation.DEVICE, DataType.FLOAT, array.shape, name, STREAM
+                )
+                machine.pending.clear()
+                del machine.blocks[DEVICE_BIT]
+
+        def execute_async_v3(self, stream_handle):
+            assert stream_handle == STREAM and not machine.pending
+            assert {*self._addresses, *self._allocators} == {t.name for t in machine.inputs + machine.outputs}
+            if not succeeds("execute"):
+                return False
+            if machine.network._unfused and self.unfused_tensors_debug_state:
+                self._report_debug_tensors()
+            data = {tensor.name: self._read(tensor) for tensor in machine.inputs}
+            copy = np.frombuffer(next(iter(data.values())), np.uint8)
+            results = machine.compute(data) if machine.compute else {t.name: copy for t in machine.outputs}
+            for name, array in results.items():
+                address = self._addresses.get(name)
+                if allocator := self._allocators.get(name):
+                    address = allocator.reallocate_output_async(name, 0, array.nbytes, 512, STREAM)
+                    if not address:
+                        return False
+                    assert address % 512 == 0
+                    allocator.notify_shape(name, array.shape)
+                machine.pending.append(partial(machine.store, address, array, on_host=find(name).on_host))
+            return True
+
+    members = [
+        *(DataType, TensorIOMode, TensorLocation, LayerType, MemoryPoolType, ProfilingVerbosity),
+        *(LayerInformationFormat, NetworkDefinitionCreationFlag, BuilderFlag, ILogger, IOutputAllocator),
+        *(IDebugListener, init_libnvinfer_plugins, get_plugin_registry, IPluginRegistry, IHostMemory),
+        *(ITensor, ILayer, INetworkDefinition, OnnxParser, IOptimizationProfile, IBuilderConfig, Builder),
+        *(Runtime, EngineInspector, ICudaEngine, IExecutionContext),
+        *((IRuntimeConfig, IRuntimeCache, DynamicShapesKernelSpecializationStrategy) if rtx else ()),
+        *(() if rtx else (ITimingCache,)),
+    ]
+    module = ModuleType(name)
+    vars(module).update({member.__name__: member for member in members})
+    module.__version__ = version
+    module.__spec__ = ModuleSpec(name, None, origin="fake")
+    return module
