@@ -38,11 +38,12 @@ CASES = {
         )
         for name, dtype in TYPES.items()
     },
-    # TensorRT for RTX 1.4 does not build the graph above for int8.
+    # TensorRT for RTX 1.4 takes int8 only through Q/DQ nodes.
     "int8": (
-        "(int8[4] x) => (int8[4] y) { y = Identity(x) }",
-        {"x": X.astype(np.int8)},
-        {"y": X.astype(np.int8)},
+        "(int8[4] a, float[4] b) => (float[4] c, int8[4] d) <float scale = {1}, int8 zero = {0}>"
+        "{ c = DequantizeLinear(a, scale, zero) d = QuantizeLinear(b, scale, zero) }",
+        {"a": X.astype(np.int8), "b": -X},
+        {"c": X, "d": -X.astype(np.int8)},
     ),
     "double": ("(double[4] x) => (double[4] y) { y = Neg(x) }", {"x": X.astype(np.float64)}, {"y": -X}),
     "scalar": ("(float x) => (float y) { y = Neg(x) }", {"x": X[0]}, {"y": -X[0]}),
