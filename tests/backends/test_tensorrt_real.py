@@ -21,6 +21,7 @@ RELU = "(float[4] x) => (float[4] y) { y = Relu(x) }"
 TYPES = {
     "float16": np.float16,
     "bfloat16": ml_dtypes.bfloat16,
+    "int8": np.int8,
     "uint8": np.uint8,
     "int32": np.int32,
     "int64": np.int64,
@@ -38,13 +39,6 @@ CASES = {
         )
         for name, dtype in TYPES.items()
     },
-    # TensorRT for RTX 1.4 takes int8 only through Q/DQ nodes.
-    "int8": (
-        "(int8[4] a, float[4] b) => (float[4] c, int8[4] d) <float scale = {1}, int8 zero = {0}>"
-        "{ c = DequantizeLinear(a, scale, zero) d = QuantizeLinear(b, scale, zero) }",
-        {"a": X.astype(np.int8), "b": -X},
-        {"c": X, "d": -X.astype(np.int8)},
-    ),
     "double": ("(double[4] x) => (double[4] y) { y = Neg(x) }", {"x": X.astype(np.float64)}, {"y": -X}),
     "scalar": ("(float x) => (float y) { y = Neg(x) }", {"x": X[0]}, {"y": -X[0]}),
     "empty": (
@@ -79,6 +73,12 @@ def serialized(text):
     return model(text).SerializeToString()
 
 
+def supported_case(case, backend):
+    if case == "int8" and import_tensorrt(backend).__version__.startswith("1.4."):
+        pytest.skip("TensorRT for RTX 1.4 does not build this graph with an int8 input")
+    return CASES[case]
+
+
 def with_external_weights(folder):
     adds = model("(float[4] x) => (float[4] y) { y = Add(x, w) }")
     adds.graph.initializer.append(onnx.numpy_helper.from_array(X, "w"))
@@ -89,7 +89,7 @@ def with_external_weights(folder):
 @needs_rtx
 @pytest.mark.parametrize("case", CASES)
 def test_builds(case):
-    text, feeds, _ = CASES[case]
+    text, feeds, _ = supported_case(case, "tensorrt-rtx")
     assert build_error(serialized(text), feeds=feeds) is None
 
 
@@ -153,7 +153,7 @@ def succeed(runner, data, feeds, folder=".", **options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_runs(runner, case):
-    text, feeds, expected = CASES[case]
+    text, feeds, expected = supported_case(case, runner.name)
     outputs = succeed(runner, serialized(text), feeds).outputs
     assert {name: (array.dtype, array.shape, array.tolist()) for name, array in outputs.items()} == {
         name: (array.dtype, array.shape, array.tolist()) for name, array in expected.items()
