@@ -1,0 +1,118 @@
+"""Saves a result as a folder, and loads it again."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bisect_trt.errors import InputError, MachineError
+from bisect_trt.report import layout
+from bisect_trt.report.bundle import write_bundle
+from bisect_trt.report.layout import PROBES_FILE
+from bisect_trt.report.model_file import read_model, write_model
+from bisect_trt.report.plain import from_plain
+from bisect_trt.report.record import add_tensors, read_record, result_json, tensors_json
+from bisect_trt.report.replace import own_files, replacing_result
+from bisect_trt.result import Result
+from bisect_trt.tensors.feeds import load_observed
+from bisect_trt.tensors.refusal import located, refused_as
+from bisect_trt.tensors.spec import Tensors
+
+__all__ = ["PROBES_FILE", "check_folder", "finding_folder", "has_zip", "load_result", "save_result"]
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+
+
+def finding_folder(result: Result, index: int) -> Path:
+    """Where that finding's minimal.onnx lies, relative to the result's folder."""
+    private = result.findings[index].reproducer is not None and not has_zip(result, index)
+    return layout.subfolder(index, private)
+
+
+def has_zip(result: Result, index: int) -> bool:
+    reproducer = result.findings[index].reproducer
+    return reproducer is not None and (reproducer.synthetic or result.include_data)
+
+
+def check_folder(folder: Path, inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
+    """Raise now what saving would raise after the run. `inputs` are the paths that the run reads."""
+    with _writing_to(folder):
+        nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise InputError(f"{str(nearest)!r} is not a folder; choose another output folder")
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as trial:
+            trial.write(b"\0")
+        doomed = [path.resolve() for path in own_files(folder)] if nearest == folder else []
+        for source in inputs:
+            if any(Path(source).resolve() in (path, path.parent) for path in doomed):
+                raise InputError(
+                    f"{str(source)!r} is part of the result that this run would replace; "
+                    "choose another output folder"
+                )
+
+
+def save_result(result: Result, folder: Path) -> Path:
+    from bisect_trt.report.html import render_report  # Here, since the report asks where the files are.
+
+    texts = {
+        layout.RESULT_FILE: result_json(result),
+        layout.TENSORS_FILE: tensors_json(result),
+        layout.REPORT_FILE: render_report(result),
+    }
+    with _writing_to(folder), replacing_result(folder) as staging:
+        for name, text in texts.items():
+            (staging / name).write_bytes(text.encode(errors="backslashreplace"))
+        for index, finding in enumerate(result.findings):
+            write_bundle(result, finding, staging / finding_folder(result, index), has_zip(result, index))
+        if result.cure:
+            write_model(result.cure.model, staging / layout.FIXED_FILE)
+    return folder
+
+
+def load_result(folder: Path) -> Result:
+    with _reading(folder / layout.RESULT_FILE) as path:
+        record = read_record(path.read_bytes())
+        reproducers = [finding["reproducer"] for finding in record["findings"]]
+        places = {
+            folder / layout.subfolder(index, not (plain["synthetic"] or record["include_data"])): plain
+            for index, plain in enumerate(reproducers)
+            if plain
+        }
+    with _reading(folder / layout.TENSORS_FILE) as path:
+        add_tensors(record, path.read_bytes())
+    for place, plain in places.items():
+        with _reading(place / layout.MODEL_FILE) as path:
+            plain["model"] = read_model(path)
+        for field, name in ("inputs", layout.INPUTS_FILE), ("expected", layout.EXPECTED_FILE):
+            plain[field] = _read_tensors(place / name, plain.get(field))
+    if record.get("cure"):
+        with _reading(folder / layout.FIXED_FILE) as path:
+            record["cure"]["model"] = read_model(path)
+    with _reading(folder / layout.RESULT_FILE):
+        result: Result = from_plain(Result, record)
+    return result
+
+
+def _read_tensors(path: Path, types: dict[str, str] | None) -> Tensors:
+    if not types:
+        return {}
+    tensors = load_observed(path)[0]
+    with _reading(path):
+        return {name: tensors[name].astype(dtype, copy=False) for name, dtype in types.items()}
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    with located(str(path)), refused_as("cannot be read as part of a saved result"):
+        yield path
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = MachineError if error.errno in _DISK_FAULTS else InputError
+        raise kind(f"cannot write to {str(folder)!r}: {error.strerror or error}") from error

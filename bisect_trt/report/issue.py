@@ -1,0 +1,125 @@
+"""Writes issue.md. It reads nothing of a finding that is in the user's own names or numbers."""
+
+import copy
+import math
+import platform
+import re
+
+import onnx
+
+from bisect_trt.report import commands, layout
+from bisect_trt.report.messages import scrubbed
+from bisect_trt.report.templating import render_text
+from bisect_trt.result import Cause, Finding, Mismatch, Reproducer, Result
+
+_SYMPTOMS: dict[Cause, str] = {
+    "overflow": "overflows",
+    "underflow": "underflows",
+    "rounding": "loses its value to rounding",
+    "cancellation": "loses its value to cancellation",
+    "wrong_values": "gives wrong values",
+    "inf_or_nan": "gives inf or NaN",
+    "wrong_shape": "gives the wrong shape",
+    "wrong_type": "gives the wrong type",
+    "build_failure": "fails to build",
+    "crash": "crashes",
+    "hang": "hangs",
+}
+_ENGINES = {
+    "tensorrt": "TensorRT",
+    "tensorrt-rtx": "TensorRT for RTX",
+    "emulator": "bisect-trt's emulator",
+    "observed": "outputs saved elsewhere",
+}
+_MAX_SHOWN_ELEMENTS = 64
+# Three such blocks still fit the 65,536 characters of a GitHub issue.
+_MAX_BLOCK_CHARACTERS = 16_000
+
+
+def issue_text(result: Result, finding: Finding, reproducer: Reproducer, zipped: bool) -> str:
+    runtime = result.runtime
+    # A custom backend's name is the user's own.
+    engine = _ENGINES.get(runtime.name, "a custom backend")
+    return render_text(
+        layout.ISSUE_FILE,
+        verdict=finding.verdict,
+        op_type=finding.op_type,
+        symptom=_SYMPTOMS[finding.cause],
+        verified=finding.verified and reproducer.failures > 0,
+        reproducer=reproducer,
+        runtime=runtime,
+        engine=f"{engine} {runtime.version}".strip() if runtime.is_tensorrt else engine,
+        rtx=commands.is_rtx(result),
+        precision=result.precision,
+        settings=result.settings,
+        plugins=commands.plugin_files(result.settings),
+        cured=result.cure is not None,
+        zipped=zipped,
+        system=_system_name(),
+        machine=platform.machine(),
+        python=platform.python_version(),
+        graph=_shortened(_graph_text(reproducer.model)),
+        values=_values_text(reproducer, reproducer.mismatch) if reproducer.mismatch else None,
+        message=_shortened(scrubbed(reproducer.message or "")),
+        polygraphy=commands.polygraphy_command(result, reproducer),
+        trtexec=commands.trtexec_command(result, reproducer),
+        trtexec_checks=commands.trtexec_checks(result, reproducer),
+        block=_block,
+        code=_code,
+        prose=_prose,
+    )
+
+
+def _graph_text(model: onnx.ModelProto) -> str:
+    outline = copy.deepcopy(model)
+    graph = outline.graph
+    constants = [attribute.t for node in graph.node for attribute in node.attribute]
+    for tensor in *graph.initializer, *constants:
+        if math.prod(tensor.dims) > _MAX_SHOWN_ELEMENTS:
+            tensor.CopyFrom(onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
+    return onnx.printer.to_text(outline)
+
+
+def _values_text(reproducer: Reproducer, mismatch: Mismatch) -> str:
+    name, expected = repr(mismatch.tensor), f"{mismatch.dtype} {list(mismatch.shape)}"
+    if not mismatch.elements:
+        return f"{name}: expected {expected}, actual {mismatch.actual_dtype} {list(mismatch.actual_shape)}"
+    head = f"{name}, {expected}: {mismatch.wrong_elements} of {math.prod(mismatch.shape)} elements are wrong"
+    if tolerance := reproducer.tolerances.get(mismatch.tensor):
+        head += f" (atol {tolerance.atol:g}, rtol {tolerance.rtol:g})"
+    rows = [
+        f"  at {list(e.index)}: expected {e.expected:.9g}, actual {e.actual:.9g}" for e in mismatch.elements
+    ]
+    return "\n".join([head, *rows])
+
+
+def _system_name() -> str:
+    """The distribution and not the kernel, whose release may carry the name of whoever built it."""
+    try:
+        return platform.freedesktop_os_release()["PRETTY_NAME"]
+    except OSError:
+        return f"{platform.system()} {platform.win32_ver()[0]}".strip()
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MAX_BLOCK_CHARACTERS else f"{text[:_MAX_BLOCK_CHARACTERS]}\n... (cut short)"
+
+
+def _block(text: str, language: str = "text") -> str:
+    fence = _backticks(text, at_least=3)
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def _code(text: str) -> str:
+    line = text if text.isprintable() else repr(text)
+    fence, pad = _backticks(line, at_least=1), " " if "`" in line else ""
+    return f"{fence}{pad}{line}{pad}{fence}"
+
+
+def _prose(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>&$~|#@]", r"\\\g<0>", " ".join(text.split()))
+
+
+def _backticks(text: str, at_least: int) -> str:
+    """More of them than the text has in a row, so that it cannot end its own quotation."""
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
