@@ -77,8 +77,7 @@ def autocast_command(result: Result) -> str:
     if not cure or not cure.keep_fp32 or cure.mark_outputs or result.precision not in ("fp16", "bf16"):
         return ""
     model = f"./{result.name}.onnx" if result.name.startswith("-") else f"{result.name}.onnx"
-    # AutoCast matches each pattern from the start of a name. re.escape also hides a leading dash.
-    patterns = [f"{re.escape(name)}$" for name in result.keep_fp32]
+    patterns = [_exact_pattern(name) for name in cure.keep_fp32]
     options = ["--onnx_path", model, "--low_precision_type", result.precision, "--keep_io_types"]
     return shlex.join(["python", "-m", "modelopt.onnx.autocast", *options, "--nodes_to_exclude", *patterns])
 
@@ -135,7 +134,8 @@ def _flags_can_check(reproducer: Reproducer) -> bool:
     if (
         mismatch is None
         or mismatch.tensor not in reproducer.tolerances
-        or any(name.startswith("-") for name in reproducer.tolerances)
+        # It copies its arguments into a comment in a script, and would run what follows a line break.
+        or any(name.startswith("-") or not name.isprintable() for name in reproducer.tolerances)
         or _expects(reproducer, np.isnan)
     ):
         return False
@@ -150,6 +150,11 @@ def _flags_can_check(reproducer: Reproducer) -> bool:
 
 def _expects(reproducer: Reproducer, test: np.ufunc) -> bool:
     return any(is_float(array.dtype) and test(array).any() for array in reproducer.expected.values())
+
+
+def _exact_pattern(name: str) -> str:
+    """AutoCast matches from the start of a name. Escaping also hides a leading dash and line breaks."""
+    return "".join(re.escape(char) if char.isprintable() else ascii(char)[1:-1] for char in name) + "$"
 
 
 def _weak_flag(settings: Settings) -> list[str]:
@@ -174,8 +179,9 @@ def _raw_files(role: str, tensors: Tensors) -> str:
 
 
 def _trtexec_name(name: str) -> str:
-    """trtexec cannot be given a comma or a single quote in a name, but it takes one wildcard."""
-    return re.sub(r"[,'*](.*[,'*])?", "*", name, flags=re.DOTALL)
+    """Its one wildcard stands for what it cannot be given, such as a comma or a single quote."""
+    unfit = [index for index, char in enumerate(name) if char in ",'*" or not char.isprintable()]
+    return f"{name[: unfit[0]]}*{name[unfit[-1] + 1 :]}" if unfit else name
 
 
 def _tensorrt_version(result: Result) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ _MOVING = re.compile(
     r"""<\w+>|\{ForeignNode\[.*?\]\}|\(Unnamed Layer\*.*?\]|(?<!\w)(["']).*?\1|\S*[/\\]\S*"""
 )
 # What the backend says where TensorRT says nothing, and what TensorRT adds where there is no driver.
-_ASIDES = re.compile(r"^(The build failed, and|The [a-z ]+ could not be |.*catchCudaError).*", re.MULTILINE)
+_ASIDES = re.compile(r"^(The (build failed,|process|[a-z ]+ could not be) |.*catchCudaError).*", re.MULTILINE)
 
 
 def scrubbed(message: str) -> str:
