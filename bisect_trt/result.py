@@ -221,6 +221,20 @@ class Result:
     def keep_fp32(self) -> list[str]:
         return list(self.cure.keep_fp32) if self.cure else []
 
+    def records(self) -> list[dict[str, object]]:
+        """One dict for each tensor, as pandas.DataFrame takes them."""
+        return [dict(vars(row)) for row in self.tensors]
+
+    def __str__(self) -> str:
+        from bisect_trt.report.terminal import summary_text
+
+        return summary_text(self)
+
+    def _repr_html_(self) -> str:
+        from bisect_trt.report.html import render_summary
+
+        return render_summary(self)
+
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write result.json, the report, each reproducer and the fixed model."""
         from bisect_trt.report.folder import save_result

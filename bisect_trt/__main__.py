@@ -1,0 +1,3 @@
+from bisect_trt.cli import main
+
+main()

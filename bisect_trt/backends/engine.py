@@ -1,0 +1,167 @@
+"""The backend under test, as one call sees it: graphs go in and runs come out, from any thread."""
+
+import hashlib
+import tempfile
+import threading
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bisect_trt.backends.choose import Choice
+from bisect_trt.backends.emulator import Emulator, run_emulated
+from bisect_trt.backends.pool import Pool, Stopped, pool_for
+from bisect_trt.backends.protocol import Failure, Job, Run
+from bisect_trt.backends.reference import ReferenceFailure
+from bisect_trt.backends.tensorrt import supports_weak_typing
+from bisect_trt.backends.worker import BackendRunner
+from bisect_trt.errors import MachineError, NoGpuError
+from bisect_trt.graph.arrays import as_type, derived
+from bisect_trt.graph.export import to_model
+from bisect_trt.graph.model import Graph
+from bisect_trt.options import Options
+from bisect_trt.progress import Tracker
+from bisect_trt.settings import Runtime, Settings
+from bisect_trt.tensors.spec import Array, Tensors
+
+_EMULATOR = Runtime("emulator", Emulator.version)
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    """Exactly what an engine is given."""
+
+    graph: Graph
+    feeds: Tensors
+    settings: Settings
+    keep_fp32: tuple[str, ...] = ()
+
+
+class Engine:
+    def __init__(self, choice: Choice, options: Options, tracker: Tracker) -> None:
+        self._choice, self._options, self.tracker = choice, options, tracker
+        self._pool: Pool | None = choice.pool
+        self._stop = threading.Event()
+        self._scratch = tempfile.TemporaryDirectory(prefix="bisect-trt-", ignore_cleanup_errors=True)
+        self._stored: set[str] = set()
+        self._storing = threading.Lock()
+        self.jobs = options.workers
+        self.fallback = "no TensorRT is installed" if choice.may_fall_back and not choice.pool else None
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        """Waits for the first worker to start."""
+        if not self._pool:
+            return Runtime("observed") if self._choice.name == "observed" else _EMULATOR
+        try:
+            return self._pool.runtime(self._stop)
+        except MachineError as error:
+            self._pool.close()
+            if not (isinstance(error, NoGpuError) and self._choice.may_fall_back):
+                raise
+            self._pool, self.fallback = None, "no GPU is visible"
+            return _EMULATOR
+
+    @property
+    def is_emulator(self) -> bool:
+        return self.runtime is _EMULATOR
+
+    @property
+    def can_type_weakly(self) -> bool:
+        return self._choice.name == "tensorrt" and supports_weak_typing(self.runtime)
+
+    def run(self, build: Build, *, fresh: bool = False, inspect: bool = False) -> Run:
+        """With `fresh`, the engine is built in a process that has built no other."""
+        self.raise_if_stopped()
+        self.tracker.count_probe()
+        if self.is_emulator and not fresh:
+            try:
+                return Run(run_emulated(build.graph, build.feeds, build.settings.tf32))
+            except ReferenceFailure as error:
+                return Run(failure=Failure("crash", str(error)))
+        model = self._serialized(build.graph)
+        job = Job(model, self._scratch.name, build.feeds, build.settings, build.keep_fp32, inspect, not fresh)
+        run = self._workers(build.settings).run(job, self._timeout(build.graph), self._stop, fresh)
+        if run.log:
+            self.tracker.log(run.log)
+        return run
+
+    def expect_probes(self, settings: Settings) -> None:
+        """Start the workers that reducing and verifying will need."""
+        if self._choice.name != "observed":
+            self._workers(settings).warm_up(0 if self.is_emulator else self.jobs, spares=1)
+
+    def digest(self, build: Build) -> str:
+        """Equal only for equal engines on equal inputs."""
+        context = (
+            self.runtime,
+            self._choice.fingerprint,
+            self._options.timeout,
+            build.settings,
+            build.keep_fp32,
+        )
+        feeds = [(name, _digest(array, array.dtype)) for name, array in build.feeds.items()]
+        model = to_model(build.graph, _digest).SerializeToString()
+        return hashlib.sha256(repr((context, feeds)).encode() + model).hexdigest()
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stop.is_set()
+
+    def raise_if_stopped(self) -> None:
+        if self.is_stopped:
+            raise Stopped
+
+    def stop(self) -> None:
+        """End every run in progress, and refuse new ones. Idle workers stay warm for the next call."""
+        self._stop.set()
+        if self._pool:
+            self._pool.interrupt()
+
+    def close(self) -> None:
+        self.stop()
+        self._scratch.cleanup()
+
+    def _workers(self, settings: Settings) -> Pool:
+        if not self._pool:
+            self._pool = pool_for(BackendRunner(Emulator(settings.tf32), _EMULATOR), self.jobs)
+        return self._pool
+
+    def _serialized(self, graph: Graph) -> bytes:
+        return bytes(to_model(graph, self._store).SerializeToString())
+
+    def _store(self, array: Array, dtype: np.dtype[Any]) -> str:
+        """Each weight is written once, and every engine that needs it reads that file."""
+        name = _digest(array, dtype)
+        with self._storing:
+            if name not in self._stored:
+                try:
+                    Path(self._scratch.name, name).write_bytes(_raw(as_type(array, dtype)))
+                except OSError as error:
+                    self.raise_if_stopped()
+                    raise MachineError(
+                        f"Cannot write weights to {self._scratch.name}: {error.strerror}."
+                    ) from None
+                self._stored.add(name)
+        return name
+
+    def _timeout(self, graph: Graph) -> float:
+        if self._options.timeout:
+            return self._options.timeout
+        megabytes = sum(array.nbytes for array in graph.constants.values()) / 1e6
+        # TensorRT proper times its tactics, which takes far longer than any other backend needs.
+        return (30 + len(graph.nodes) / 2 + megabytes) * (10 if self.runtime.name == "tensorrt" else 1)
+
+
+def _digest(array: Array, dtype: np.dtype[Any]) -> str:
+    def of_content() -> str:
+        content = repr(array.tolist()).encode() if array.dtype.hasobject else _raw(array)
+        return hashlib.sha256(content).hexdigest()[:32]
+
+    return f"{derived(array, 'digest', of_content)}.{dtype.name}"
+
+
+def _raw(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

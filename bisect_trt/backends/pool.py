@@ -1,0 +1,204 @@
+"""Warm worker processes. Any of them can be killed and replaced without troubling the others."""
+
+import atexit
+import math
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import cloudpickle
+from loky.backend import get_context
+
+from bisect_trt.backends.protocol import Failure, Job, Run, Runner
+from bisect_trt.backends.worker import serve
+from bisect_trt.errors import BisectError, GpuMemoryError, InputError, MachineError
+from bisect_trt.settings import Runtime
+
+_START_SECONDS = 300
+# Workers are many and their own arithmetic is light, so each keeps to one thread of it.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+
+
+class Stopped(Exception):
+    """The time limit or Ctrl-C has ended the run."""
+
+
+class _Worker:
+    def __init__(self, pickled_runner: bytes) -> None:
+        # Unlike multiprocessing's, loky's processes start without importing the caller's __main__.
+        context = get_context("loky")
+        self._connection, theirs = context.Pipe()
+        self._log = tempfile.NamedTemporaryFile(prefix="bisect-trt-", suffix=".log")  # noqa: SIM115
+        arguments = (theirs, pickled_runner, self._log.name, os.getpid())
+        self._process = context.Process(target=serve, args=arguments, env=_ENVIRONMENT, daemon=True)
+        self._process.start()
+        theirs.close()
+        self._runtime: Runtime | None = None
+        self.jobs_run = 0
+        self.alive = True
+
+    def is_ready(self) -> bool:
+        return self._runtime is not None or bool(self._connection.poll())
+
+    def runtime(self) -> Runtime:
+        if self._runtime is None:
+            answer = self._answer(_START_SECONDS)
+            if isinstance(answer, Failure):
+                raise MachineError(f"A worker could not start: {answer.message}")
+            self._runtime = cast(Runtime, answer)
+        return self._runtime
+
+    def run(self, job: Job, timeout: float) -> Run:
+        self.runtime()
+        self.jobs_run += 1
+        self._log.read()
+        try:
+            self._connection.send(job)
+        except OSError:
+            self.kill()
+            raise MachineError("A worker died while it was idle.") from None
+        answer = self._answer(timeout)
+        run = Run(failure=answer) if isinstance(answer, Failure) else cast(Run, answer)
+        if run.failure and run.failure.verdict != "build_failure":
+            self.kill()
+        return run
+
+    def kill(self) -> None:
+        self.alive = False
+        if self._process.exitcode is None:
+            os.kill(self._process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    def _answer(self, timeout: float) -> Any:
+        try:
+            if not self._connection.poll(timeout):
+                self.kill()
+                return Failure("hang", f"The engine gave no result within {math.ceil(timeout)} s.")
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            self.alive = False
+            self._process.join()
+            code = self._process.exitcode
+            ending = (
+                f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            )
+            last_words = self._log.read().decode(errors="replace").strip().splitlines()[-3:]
+            return Failure("crash", "\n".join([f"The process {ending}.", *last_words]))
+        if isinstance(answer, BisectError):
+            self.alive = False
+            raise answer
+        return answer
+
+
+class Pool:
+    """Runs up to `size` jobs at once, for callers in any number of threads."""
+
+    def __init__(self, pickled_runner: bytes, size: int) -> None:
+        self.pickled_runner, self.size = pickled_runner, size
+        self._idle: list[_Worker] = []
+        self._busy: set[_Worker] = set()
+        self._spares: list[_Worker] = []
+        self._changed = threading.Condition()
+        self.closed = False
+
+    def interrupt(self) -> None:
+        """Kill the workers that are busy. Callers whose `stop` is set get Stopped."""
+        with self._changed:
+            for worker in self._busy:
+                worker.kill()
+            self._changed.notify_all()
+
+    def warm_up(self, workers: int, spares: int = 0) -> None:
+        """Start workers ahead of need. A spare waits, unused, for a job that must have a fresh process."""
+        with self._changed:
+            while not self.closed and len(self._idle) + len(self._busy) < min(workers, self.size):
+                self._idle.append(_Worker(self.pickled_runner))
+            while not self.closed and len(self._spares) < spares:
+                self._spares.append(_Worker(self.pickled_runner))
+
+    def runtime(self, stop: threading.Event) -> Runtime:
+        with self._lease(stop, fresh=False) as worker:
+            return worker.runtime()
+
+    def run(self, job: Job, timeout: float, stop: threading.Event, fresh: bool) -> Run:
+        while True:
+            size = self.size
+            try:
+                with self._lease(stop, fresh) as worker:
+                    return worker.run(job, timeout)
+            except GpuMemoryError:
+                if size == 1:
+                    raise
+                self._shrink(size // 2)
+
+    def close(self) -> None:
+        with self._changed:
+            self.closed = True
+            for worker in (*self._idle, *self._busy, *self._spares):
+                worker.kill()
+            self._changed.notify_all()
+
+    def _shrink(self, size: int) -> None:
+        with self._changed:
+            self.size = min(self.size, size)
+            for worker in (*self._idle, *self._spares):
+                worker.kill()
+            self._idle, self._spares = [], []
+
+    @contextmanager
+    def _lease(self, stop: threading.Event, fresh: bool) -> Iterator[_Worker]:
+        with self._changed:
+            self._changed.wait_for(lambda: stop.is_set() or self.closed or len(self._busy) < self.size)
+            if stop.is_set() or self.closed:
+                raise Stopped
+            if fresh:
+                fit = self._spares or [worker for worker in self._idle if not worker.jobs_run]
+            else:
+                fit = self._idle
+            worker = (
+                max(fit, key=lambda w: (w.is_ready(), w.jobs_run)) if fit else _Worker(self.pickled_runner)
+            )
+            for waiting in (self._idle, self._spares):
+                if worker in waiting:
+                    waiting.remove(worker)
+            self._busy.add(worker)
+        try:
+            yield worker
+        except KeyboardInterrupt:
+            worker.kill()
+            raise
+        finally:
+            with self._changed:
+                self._busy.remove(worker)
+                if worker.alive and len(self._idle) + len(self._busy) < self.size:
+                    self._idle.append(worker)
+                else:
+                    worker.kill()
+                self._changed.notify_all()
+                # What a killed worker returns looks like a crash, and is none.
+                if stop.is_set() or self.closed:
+                    raise Stopped
+
+
+_kept: list[Pool] = []
+
+
+def pool_for(runner: Runner, size: int) -> Pool:
+    """The pool of the last call, if it served the same runner, so that a second call starts warm."""
+    try:
+        pickled = cloudpickle.dumps(runner)
+    except Exception as error:
+        raise InputError(f"The backend cannot be sent to a worker process: {error}") from None
+    if not _kept or _kept[0].closed or (_kept[0].pickled_runner, _kept[0].size) != (pickled, size):
+        close_workers()
+        _kept.append(Pool(pickled, size))
+    return _kept[0]
+
+
+@atexit.register
+def close_workers() -> None:
+    while _kept:
+        _kept.pop().close()

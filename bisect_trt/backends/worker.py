@@ -1,0 +1,73 @@
+"""The loop inside a worker process, and the runner that wraps a user's own backend."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+
+import cloudpickle
+import numpy as np
+
+from bisect_trt.backends.protocol import Backend, Failure, Job, Run, Runner
+from bisect_trt.errors import BisectError, BuildError, InputError, MachineError
+from bisect_trt.settings import Runtime
+
+
+class BackendRunner:
+    def __init__(self, backend: Backend, runtime: Runtime) -> None:
+        self._backend, self._runtime = backend, runtime
+
+    def start(self) -> Runtime:
+        return self._runtime
+
+    def run(self, job: Job) -> Run:
+        import onnx
+
+        model = onnx.load_from_string(job.model)
+        onnx.load_external_data_for_model(model, job.folder)
+        try:
+            outputs = self._backend.run(model, job.feeds)
+        except BuildError as error:
+            return Run(failure=Failure("build_failure", str(error)))
+        except (MachineError, MemoryError):
+            raise
+        except Exception as error:
+            return Run(failure=Failure("crash", f"{type(error).__name__}: {error}"))
+        names = [info.name for info in model.graph.output]
+        if missing := [name for name in names if not hasattr(outputs, "keys") or name not in outputs]:
+            raise InputError(
+                f"The backend's run must return every output by name. {missing[0]!r} is missing."
+            )
+        return Run({name: np.asarray(outputs[name]) for name in names})
+
+
+def serve(connection: Connection, pickled_runner: bytes, log_path: str, parent: int) -> None:
+    """Answer first with the Runtime, then with a Run for each Job. An error takes the answer's place."""
+    # Ctrl-C is the parent's to handle, and nothing may reach its stdout, which can hold JSON.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    try:
+        runner: Runner = cloudpickle.loads(pickled_runner)
+        connection.send(runner.start())
+        while True:
+            run = runner.run(connection.recv())
+            sys.stdout.flush()
+            connection.send(run)
+    except (EOFError, BrokenPipeError):
+        pass
+    except BisectError as error:
+        connection.send(error)
+    except Exception as error:
+        connection.send(MachineError(f"A worker failed: {type(error).__name__}: {error}"))
+    os._exit(0)
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)

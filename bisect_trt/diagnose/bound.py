@@ -1,0 +1,62 @@
+"""How far an output may move before rounding counts as a fault."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.diagnose.compare import as_numbers, distance, has_new_nonfinite, is_float
+from bisect_trt.result import Tolerance
+from bisect_trt.tensors.spec import Array, Tensors
+
+# A healthy ResNet-50 in bf16 is off by 0.07, and angles that lose their position by 0.17 or more.
+OUTPUT_BOUND = 0.1
+
+
+@dataclass(frozen=True)
+class Bound:
+    # The outputs of the user's fp32 model, less those that are random.
+    expected: Tensors
+    # The user's own bound.
+    tolerance: Tolerance | None = None
+
+    def damage(self, outputs: Tensors) -> Array:
+        """Each output's error as a multiple of the bound."""
+        return np.array([self._damage(outputs.get(name), wanted) for name, wanted in self.expected.items()])
+
+    @np.errstate(all="ignore")
+    def _damage(self, actual: Array | None, expected: Array) -> float:
+        if actual is None or actual.shape != expected.shape or has_new_nonfinite(actual, expected):
+            return np.inf
+        if not self.tolerance or expected.dtype.kind in "OSU":
+            return distance(actual, expected).size / OUTPUT_BOUND
+        wanted = as_numbers(expected)
+        errors = np.abs(as_numbers(actual) - wanted)
+        allowed = np.maximum(self.tolerance.atol + self.tolerance.rtol * np.abs(wanted), 1e-30)
+        return float(np.nan_to_num(errors / allowed)[np.isfinite(wanted)].max(initial=0))
+
+
+@np.errstate(all="ignore")
+def tolerance_for(expected: Array, results: list[Array], rtol: float) -> Tolerance:
+    """A tolerance that all `results` meet with room for another build's rounding."""
+    wanted = as_numbers(expected)
+    if not is_float(expected):
+        gaps = (distance(result, expected).max_abs for result in results)
+        return Tolerance(max((gap for gap in gaps if gap < np.inf), default=0), 0)
+    atol = (
+        rtol * 1e-3 * float(np.abs(wanted[np.abs(wanted) < 1e30]).mean())
+        if np.any(np.abs(wanted) < 1e30)
+        else 0
+    )
+    for result in results:
+        if result.shape == expected.shape:
+            spare = 3 * np.abs(as_numbers(result) - wanted) - rtol * np.abs(wanted)
+            atol = max(atol, float(spare[np.isfinite(spare)].max(initial=0)))
+    return Tolerance(round_up(atol), round_up(rtol))
+
+
+def round_up(value: float) -> float:
+    """To the next of 1, 2 and 5 times a power of ten, as people write tolerances."""
+    if not 0 < value < np.inf:
+        return 0.0
+    power = int(np.floor(np.log10(value)))
+    return next(step for step in (float(f"{digit}e{power}") for digit in (1, 2, 5, 10)) if step >= value)

@@ -1,0 +1,136 @@
+"""Names the cause of a precision fault, in the user's own numbers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.diagnose.compare import MASK_SIZE, as_numbers, is_float, magnitudes, rms
+from bisect_trt.diagnose.formats import Format
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.graph.cut import downstream
+from bisect_trt.graph.model import Node
+from bisect_trt.graph.ops import SUMS, shape_operands
+from bisect_trt.result import Cause
+from bisect_trt.tensors.spec import Array
+
+_SUBTRACTS = SUMS | {"Add", "BatchNormalization", "Mean", "Sub", "Sum"}
+
+
+@dataclass(frozen=True)
+class Loss:
+    cause: Cause
+    # Where the value is lost, and where the error becomes large.
+    source: str
+    symptom: str
+    explanation: str
+    # The nodes that have to stay in fp32 for it.
+    nodes: tuple[str, ...] = ()
+
+
+def name_loss(subject: Subject, names: Sequence[str], own_errors: Mapping[str, float]) -> Loss:
+    graph, held = subject.graph, subject.target.format
+    nodes = [graph.node(name) for name in names]
+
+    def symptom_of(source: Node) -> Node:
+        reached = downstream(graph, source.writes)
+        after = [node for node in nodes if reached.intersection(node.writes)]
+        worst = min(max(own_errors.get(node.name, 0) for node in after), 1)
+        return next(node for node in after if own_errors.get(node.name, 0) >= worst / 2)
+
+    def loss(cause: Cause, source: Node, explanation: str) -> Loss:
+        return Loss(cause, source.name, symptom_of(source).name, explanation, tuple(names))
+
+    for node in nodes:
+        is_ruinous = own_errors.get(symptom_of(node).name) == np.inf
+        for label, array in _values(subject, node):
+            if found := _out_of_range(label, array, held, is_ruinous):
+                return loss(found[0], node, found[1])
+    source = nodes[0]
+    symptom = symptom_of(source)
+    operands = [array for label, array in _values(subject, symptom) if label != "Its result"]
+    results = [array for label, array in _values(subject, symptom) if label == "Its result"]
+    if symptom.op in _SUBTRACTS and operands and results:
+        large = rms(as_numbers(operands[0]))
+        small = float(np.std(operands[0])) if "Normalization" in symptom.op else rms(as_numbers(results[0]))
+        if small < large / 8:
+            gap = f"{held.name} holds them only to the nearest {_figure(held.spacing(large))}"
+            text = f"Values of about {_figure(large)} cancel to {_figure(small)} in {symptom.op}, and {gap}."
+            return loss("cancellation", source, text)
+    largest = max((magnitudes(array)[1] for array in operands or results), default=0)
+    gap = f"where {held.name} values are {_figure(held.spacing(largest))} apart"
+    return loss("rounding", source, f"{symptom.op} reads values that reach {_figure(largest)}, {gap}.")
+
+
+def _values(subject: Subject, node: Node) -> Iterator[tuple[str, Array]]:
+    """The node's float operands and results, each with the words for it."""
+    graph = subject.graph
+    computed = subject.reference.fetch(
+        [name for name in (*node.reads, *node.writes) if name in subject.reference.types]
+    )
+    shapes = set(shape_operands(node))
+    for name in (*node.reads, *node.writes):
+        if name in graph.constants:
+            label, array = f"Its constant {name!r}", graph.originals.get(name, graph.constants[name])
+        elif name in subject.feeds or name in computed:
+            label = "Its result" if name in node.writes else f"Its input {name!r}"
+            array = subject.feeds.get(name, computed.get(name))  # type: ignore[assignment]
+        else:
+            continue
+        if is_float(array) and name not in shapes:
+            yield label, array
+
+
+def _out_of_range(label: str, array: Array, held: Format, is_ruinous: bool) -> tuple[Cause, str] | None:
+    smallest, largest = magnitudes(array)
+    values = as_numbers(array)
+    if largest > held.largest:
+        extreme = largest if (values == largest).any() else -largest
+        verb = "is" if array.size == 1 else "holds" if largest >= MASK_SIZE else "reaches"
+        return "overflow", f"{label} {verb} {_figure(extreme)}; {held.name} ends at {_figure(held.largest)}."
+    sizes = np.abs(values[values != 0])
+    # A few tiny elements are usual. They are the cause only if a 0 in their place gives inf or NaN.
+    mostly_tiny = sizes.size and np.mean(sizes < held.smallest_normal / 8) > 0.25
+    if mostly_tiny or (is_ruinous and 0 < smallest < held.smallest / 2):
+        verb = "is" if array.size == 1 else "falls to"
+        if smallest < held.smallest / 2:
+            limit = f"{held.name} rounds anything under {_figure(held.smallest / 2)} to 0"
+        else:
+            limit = f"{held.name} loses digits under {_figure(held.smallest_normal)}"
+        return "underflow", f"{label} {verb} {_figure(smallest)}; {limit}."
+    return None
+
+
+def first_nonfinite(subject: Subject) -> Loss | None:
+    """Where the reference itself turns finite inputs into an output that is inf or NaN."""
+    graph = subject.graph
+
+    def nonfinite(names: Sequence[str]) -> list[str]:
+        values = subject.reference.fetch(
+            [name for name in names if name in subject.reference.types or name in subject.feeds]
+        )
+        return [name for name, array in values.items() if is_float(array) and not np.isfinite(array).all()]
+
+    if nonfinite(graph.inputs) or not (trail := nonfinite(graph.outputs)):
+        return None
+    while earlier := nonfinite(graph.producer[trail[0]].reads):
+        trail = earlier
+    node = graph.producer[trail[0]]
+    constants = (graph.constants[name] for name in node.reads if name in graph.constants)
+    overflowed = any(is_float(array) and np.isinf(as_numbers(array)).any() for array in constants)
+    guess = (
+        "one of its constants is infinite" if overflowed else "a small constant may have been rounded to 0"
+    )
+    text = f"Even raised to fp32 it gives inf or NaN: {guess}. Pass the fp32 original with --reference."
+    return Loss("overflow" if overflowed else "underflow", node.name, node.name, text)
+
+
+def _figure(value: float) -> str:
+    text = (
+        f"{value:.0f}"
+        if 100 <= abs(value) < 1e5
+        else f"{value:.2g}"
+        if abs(value) >= 1e5 or abs(value) < 1e-3
+        else f"{value:.3g}"
+    )
+    return text.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")

@@ -1,0 +1,87 @@
+"""Runs one sample four ways at once, and judges what comes back."""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bisect_trt.backends.engine import Engine
+from bisect_trt.backends.protocol import Run
+from bisect_trt.diagnose.bound import Bound
+from bisect_trt.diagnose.compare import is_float
+from bisect_trt.diagnose.delta import in_background, in_parallel
+from bisect_trt.diagnose.judge import Deviation, judge
+from bisect_trt.diagnose.marked import Inside, look_inside
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.diagnose.survey import Survey, survey
+from bisect_trt.graph.arrays import as_type
+from bisect_trt.tensors.spec import Tensors
+
+# Some faults come and go, so an engine that is quick to build is built again until one of these runs out.
+_REPEATS = 8
+_REPEAT_SECONDS = 1.0
+_QUICK_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Examination:
+    subject: Subject
+    bound: Bound
+    survey: Survey
+    # The engine as the user would build it, and those of its outputs that rounding does not explain.
+    run: Run
+    deviations: list[Deviation] = field(default_factory=list)
+    inside: Inside = field(default_factory=Inside)
+
+    @property
+    def is_miscompiled(self) -> bool:
+        return bool(self.run.failure or self.deviations or self.inside.deviations)
+
+
+def examine(subject: Subject, bound: Bound, engine: Engine) -> Examination:
+    if engine.is_emulator:
+        engine.tracker.count_probe()
+        surveyed = survey(subject)
+        return Examination(subject, bound, surveyed, Run(surveyed.outputs))
+    started = time.perf_counter()
+    unmarked = in_background(lambda: engine.run(subject.build))
+    inside = in_background(lambda: look_inside(subject, engine, unmarked))
+    surveyed = survey(subject)
+    run = unmarked.result()
+    is_quick = time.perf_counter() - started < _QUICK_SECONDS
+    if run.failure:
+        return Examination(subject, bound, surveyed, run)
+    deviations = judge(subject, run.outputs).deviations
+    if is_quick and not deviations:
+        run, deviations = _repeat(subject, engine, run)
+    return Examination(subject, bound, surveyed, run, deviations, inside.result())
+
+
+def _repeat(subject: Subject, engine: Engine, right: Run) -> tuple[Run, list[Deviation]]:
+    deadline = time.perf_counter() + _REPEAT_SECONDS
+    for done in range(0, _REPEATS, engine.jobs):
+        for run in in_parallel(engine.run, [subject.build] * min(engine.jobs, _REPEATS - done), engine.jobs):
+            is_same = all(np.array_equal(array, right.outputs[name]) for name, array in run.outputs.items())
+            deviations = [] if is_same else judge(subject, run.outputs).deviations
+            if run.failure or deviations:
+                return run, deviations
+        if time.perf_counter() > deadline:
+            break
+    return right, []
+
+
+def examine_observed(subject: Subject, bound: Bound, observed: Tensors) -> Examination:
+    """The same, for tensors that an engine gave elsewhere."""
+    seen = [name for name in subject.reference.types if name in observed]
+    marked = subject.marking(seen)
+    returned = {}
+    for name in seen:
+        # Whatever saved them may have changed their width, but not floats into integers.
+        array, binding = observed[name], marked.build.graph.types[name].numpy
+        returned[name] = as_type(array, binding) if is_float(array) == (binding.kind in "fV") else array
+    run = Run(subject.expected | {name: returned[name] for name in subject.graph.outputs if name in returned})
+    inside = Inside()
+    if set(seen) - set(subject.graph.outputs):
+        inside.add(marked, returned, seen)
+    outputs = {name: returned[name] for name in subject.graph.outputs if name in returned}
+    return Examination(subject, bound, survey(subject), run, judge(subject, outputs).deviations, inside)

@@ -1,0 +1,193 @@
+"""Decides whether rounding can explain the tensors that an engine returned.
+
+Each tensor is replayed from the nearest returned tensors above it. With every tensor marked that is one node,
+and with none it is the whole graph, so one judge serves both, and every candidate of the reducer.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from bisect_trt.backends.emulator import emulate
+from bisect_trt.backends.reference import ReferenceFailure
+from bisect_trt.diagnose.compare import as_numbers, describe, is_float
+from bisect_trt.diagnose.formats import format_of
+from bisect_trt.diagnose.noise import exact_tensors, operand_noise
+from bisect_trt.diagnose.replay import Replay
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.diagnose.yardstick import Yardstick
+from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.cast import widen
+from bisect_trt.graph.cut import ancestors, downstream
+from bisect_trt.graph.model import FLOAT_TYPES, Graph, all_nodes
+from bisect_trt.graph.ops import MEASURES, STEPS, is_random
+from bisect_trt.result import Cause, Mismatch
+from bisect_trt.tensors.spec import Array, Tensors
+
+# Noise is drawn in rounds, and only for tensors that are still suspect.
+_DRAWS = (2, 4, 10)
+# The noise is exaggerated by this much and its effect scaled back, so that near ties flip in a few draws.
+_GAIN = 3
+# More draws do not widen a smooth graph's yardstick by this much.
+_BEYOND_DOUBT = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Deviation:
+    tensor: str
+    cause: Cause
+    actual: Array
+    expected: Array
+    # The worst element's error as a multiple of what rounding allows.
+    excess: float = np.inf
+    # For each element in flat order. None where the shape or type is what is wrong.
+    wrong: Array | None = None
+    allowed: Array | None = None
+
+    @property
+    def mismatch(self) -> Mismatch:
+        return describe(self.tensor, self.actual, self.expected, self.wrong)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    # In the order of the graph.
+    deviations: list[Deviation] = field(default_factory=list)
+    excess: dict[str, float] = field(default_factory=dict)
+
+
+def judge(subject: Subject, returned: Tensors, only: Collection[str] | None = None) -> Judgement:
+    """`returned` holds outputs of the subject's engine. `only` picks those to judge."""
+    return _Judge(subject, returned).verdict(returned if only is None else only)
+
+
+class _Judge:
+    def __init__(self, subject: Subject, returned: Tensors) -> None:
+        self._subject, self._graph, self._returned = subject, subject.typed, returned
+        self._given = {
+            name: array
+            for name, array in returned.items()
+            if name in subject.graph.producer and array.shape == subject.graph.types[name].shape
+            if (array.dtype.kind in "OSU") == (subject.graph.types[name].numpy.kind in "OSU")
+        }
+        self._suspects: dict[str, Yardstick] = {}
+        self._found: dict[str, Deviation] = {}
+        self._excess: dict[str, float] = {}
+
+    def verdict(self, names: Collection[str]) -> Judgement:
+        graph, tf32 = self._graph, self._subject.target.settings.tf32
+        random = [name for node in graph.nodes if is_random(node, graph) for name in node.writes]
+        chosen = set(names) - downstream(graph, random, stop=self._given)
+        order = [name for name in self._subject.graph.tensors if name in chosen]
+        for name, expected in self._exact_replay(order).items():
+            self._compare(name, expected)
+        if self._suspects:
+            for name, emulated in self._replay(list(self._suspects), partial(emulate, tf32=tf32)).items():
+                self._suspects[name].widen(emulated)
+            self._acquit()
+        if self._suspects:
+            self._shake()
+        return Judgement([self._found[name] for name in order if name in self._found], self._excess)
+
+    def _exact_replay(self, names: list[str]) -> Tensors:
+        held = self._subject.reference.held
+        read = (name for name in self._given if name in self._graph.consumers)
+        off = [name for name in read if not np.array_equal(self._given[name], held.get(name, ()))]
+        moved = downstream(
+            self._graph, [out for name in off for node in self._graph.consumers[name] for out in node.writes]
+        )
+        known = self._subject.reference.fetch([name for name in names if name not in moved])
+        return known | self._replay([name for name in names if name in moved], widen)
+
+    def _replay(self, names: list[str], convert: Callable[[Graph], Graph]) -> Tensors:
+        """Leaves out what cannot be replayed, as when a wrong tensor is used as an index."""
+        if not names:
+            return {}
+        try:
+            return Replay(self._graph, self._subject.feeds, self._given, names).runner(convert)()
+        except ReferenceFailure:
+            if len(names) == 1:
+                self._suspects.pop(names[0], None)
+                return {}
+            half = len(names) // 2
+            return self._replay(names[:half], convert) | self._replay(names[half:], convert)
+
+    def _compare(self, name: str, expected: Array) -> None:
+        actual, binding = self._returned[name], self._subject.build.graph.types[name].numpy
+        # TensorRT has no double, and says so.
+        if actual.dtype != binding and (binding.name, actual.dtype.name) != ("float64", "float32"):
+            self._found[name] = Deviation(name, "wrong_type", actual, as_type(expected, binding))
+        elif np.array_equal(actual, expected):
+            self._excess[name] = 0
+        elif expected.dtype.kind not in "OSU":
+            is_quantity = self._subject.graph.producer[name].op == "Cast" and expected.dtype.kind != "b"
+            self._suspects[name] = Yardstick(expected, format_of(self._graph.dtype(name)), is_quantity)
+            self._acquit([name])
+
+    def _acquit(self, names: Collection[str] | None = None) -> None:
+        for name in list(self._suspects if names is None else names):
+            actual, yardstick = self._returned[name], self._suspects[name]
+            if actual.shape == yardstick.expected.shape:
+                self._excess[name] = float(yardstick.excess(actual).max(initial=0))
+            else:
+                self._excess[name] = 0 if yardstick.is_blind else np.inf
+            if self._excess[name] <= 1:
+                del self._suspects[name]
+
+    def _shake(self) -> None:
+        exact = exact_tensors(self._subject, self._given)
+        noise = operand_noise(self._subject, exact, _GAIN)
+        shaken = partial(emulate, tf32=self._subject.target.settings.tf32, noise=noise)
+        for name in exact.intersection(self._suspects):
+            self._convict(name, has_steps=False)
+        stepped = self._after_steps()
+        # One program for all rounds, so that each draw differs from the last.
+        draw = Replay(self._graph, self._subject.feeds, self._given, list(self._suspects)).runner(shaken)
+        for draws in _DRAWS:
+            for _ in range(draws if self._suspects else 0):
+                try:
+                    emulated = draw()
+                except ReferenceFailure:
+                    continue
+                for name, yardstick in self._suspects.items():
+                    yardstick.widen(emulated[name], _GAIN)
+            self._acquit()
+            for name in list(self._suspects):
+                beyond_doubt = name not in stepped and _BEYOND_DOUBT < self._excess[name] < np.inf
+                if beyond_doubt or draws == _DRAWS[-1]:
+                    self._convict(name, name in stepped)
+
+    def _after_steps(self) -> set[str]:
+        """Tensors that a small change can move by a whole step."""
+        graph = self._graph
+
+        def is_step(op: str, reads: Collection[str], writes: Collection[str]) -> bool:
+            from_floats = any(graph.dtype(name) in FLOAT_TYPES for name in reads) and op not in MEASURES
+            return op in STEPS or (
+                from_floats and any(graph.dtype(name) not in FLOAT_TYPES for name in writes)
+            )
+
+        steps = [
+            name
+            for outer in ancestors(graph, self._suspects, stop=self._given)
+            if any(is_step(node.op, node.reads, node.writes) for node in all_nodes([outer]))
+            for name in outer.writes
+        ]
+        return downstream(graph, steps, stop=self._given)
+
+    def _convict(self, name: str, has_steps: bool) -> None:
+        actual, yardstick = self._returned[name], self._suspects.pop(name)
+        if actual.shape != yardstick.expected.shape:
+            self._found[name] = Deviation(name, "wrong_shape", actual, yardstick.expected)
+            return
+        wrong = yardstick.excess(actual) > 1
+        # Where single draws flipped elements, the engine may flip a few that no draw did.
+        if has_steps and np.count_nonzero(wrong) <= yardstick.flips() / 4:
+            self._excess[name] = 1
+            return
+        is_finite = not is_float(actual) or np.isfinite(as_numbers(actual)[wrong]).all()
+        cause: Cause = "wrong_values" if is_finite else "inf_or_nan"
+        excess, allowed = self._excess[name], yardstick.allowed()
+        self._found[name] = Deviation(name, cause, actual, yardstick.expected, excess, wrong, allowed)

@@ -1,0 +1,72 @@
+"""Looks inside the engine, by marking tensors as outputs and replaying each node."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from bisect_trt.backends.engine import Engine
+from bisect_trt.backends.protocol import Run
+from bisect_trt.diagnose.compare import distance
+from bisect_trt.diagnose.delta import in_parallel
+from bisect_trt.diagnose.judge import Deviation, judge
+from bisect_trt.diagnose.replay import groups, with_operands
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.graph.cut import downstream
+from bisect_trt.tensors.spec import Tensors
+
+# A group that does not build is split this many times at most.
+_SPLITS = 3
+
+
+@dataclass
+class Inside:
+    """What the engine's own tensors showed."""
+
+    deviations: list[Deviation] = field(default_factory=list)
+    # For each deviation, the tensors that were marked when it showed.
+    marks: dict[str, list[str]] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    excess: dict[str, float] = field(default_factory=dict)
+    # Tensors that no engine could be built to return.
+    unseen: list[str] = field(default_factory=list)
+
+    def add(self, subject: Subject, returned: Tensors, judged: list[str]) -> None:
+        judgement = judge(subject, returned, judged)
+        # What is computed from a misshapen tensor cannot be replayed from it, so it only inherits the fault.
+        misshapen = [found.tensor for found in judgement.deviations if found.cause == "wrong_shape"]
+        readers = (node for name in misshapen for node in subject.graph.consumers.get(name, ()))
+        heirs = downstream(subject.graph, [name for node in readers for name in node.writes])
+        for deviation in judgement.deviations:
+            if deviation.tensor not in heirs:
+                self.deviations.append(deviation)
+                self.marks[deviation.tensor] = list(returned)
+        self.excess |= judgement.excess
+        for name, expected in subject.reference.fetch(judged).items():
+            self.errors[name] = distance(returned[name], expected).error
+
+
+def look_inside(subject: Subject, engine: Engine, unmarked: Future[Run]) -> Inside:
+    inside, graph = Inside(), subject.graph
+
+    def look(tensors: list[str], among: set[str], splits: int) -> None:
+        marked = subject.marking(with_operands(graph, tensors, among))
+        run = engine.run(marked.build)
+        if not run.failure:
+            inside.add(marked, run.outputs, tensors)
+        elif unmarked.result().failure or not splits:
+            inside.unseen += tensors
+        else:
+            # Engines fold shapes and constants away, and often cannot return them, so those go first.
+            varying = [name for name in tensors if name not in subject.static]
+            half = len(tensors) // 2
+            parts = [varying] if len(varying) < len(tensors) else [tensors[:half], tensors[half:]]
+            inside.unseen += (name for name in tensors if name in subject.static)
+            rest = among - subject.static
+            in_parallel(
+                lambda part: look(part, rest, splits - (len(parts) > 1)), filter(None, parts), engine.jobs
+            )
+
+    tensors = list(subject.reference.types)
+    for group in groups(graph, tensors):
+        look(group, set(tensors), _SPLITS)
+    inside.deviations.sort(key=lambda found: graph.position[graph.producer[found.tensor].name])
+    return inside

@@ -1,0 +1,79 @@
+"""Where, and by how much, a correct engine may differ from the emulator.
+
+An engine may round at other places and add in another order. Both amount to computing exactly on operands
+that are slightly off, so the judge shakes the operands and sees how far the results move.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from bisect_trt.backends.emulator import Noise
+from bisect_trt.diagnose.compare import is_float
+from bisect_trt.diagnose.formats import FP16, FP32, TF32_UNIT, Format, format_of
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.graph.arrays import derived, rounded
+from bisect_trt.graph.model import FLOAT_TYPES, Node, all_nodes
+from bisect_trt.graph.ops import EXACT, MEASURES, MOVES, PRODUCTS, SUMS, shape_slots
+from bisect_trt.tensors.spec import Array, Tensors
+
+# Engines keep fp16 partial sums in fp16. They have no such mode for bf16, but may round when they split a sum.
+_SUM_NOISE = {"fp16": 4, "bf16": 1.5, "fp32": 1}
+
+
+def exact_tensors(subject: Subject, given: Tensors) -> set[str]:
+    """Tensors that any correct engine gets exactly, such as masks, ids and small whole numbers."""
+    graph, held = subject.typed, subject.reference.held
+    # TF32 keeps as many bits as fp16 does.
+    narrowest = FP16 if subject.target.format is FP32 else subject.target.format
+
+    def fits(array: Array) -> bool:
+        return not is_float(array) or derived(array, ("fits", narrowest), partial(_fits, array, narrowest))
+
+    def is_exact(name: str) -> bool:
+        if name in graph.constants:
+            return fits(graph.constants[name])
+        return name in exact or graph.dtype(name) not in FLOAT_TYPES
+
+    exact = {name for name in graph.inputs if fits(subject.feeds[name])}
+    for node in graph.nodes:
+        if node.op in EXACT and all(map(is_exact, node.reads)):
+            for name in node.writes:
+                if name not in subject.graph.producer:
+                    exact.add(name)  # A Cast of ours
+                elif (
+                    name in held
+                    and fits(held[name])
+                    and np.array_equal(given.get(name, held[name]), held[name])
+                ):
+                    exact.add(name)
+    return exact
+
+
+def _fits(array: Array, narrowest: Format) -> bool:
+    flat = array.reshape(-1)
+    # Most tensors fail on their first few elements.
+    return all(np.array_equal(rounded(part, narrowest.numpy), part) for part in (flat[:64], flat))
+
+
+def operand_noise(subject: Subject, exact: set[str], gain: float) -> Noise:
+    graph = subject.typed
+    nodes = {node.name: node for node in all_nodes(graph.nodes)}
+
+    def noise(replayed: Node, slot: int) -> float:
+        node = nodes.get(replayed.name)
+        if not node or node.op in MOVES | MEASURES or node.bodies or node.name in subject.target.pinned:
+            return 0
+        name = node.inputs[slot]
+        if graph.dtype(name) not in FLOAT_TYPES or name in graph.constants or slot in shape_slots(node):
+            return 0
+        results = [result for result in node.writes if graph.dtype(result) in FLOAT_TYPES]
+        # A negative base has a power only if the exponent stays whole.
+        if name in exact and (exact.issuperset(results) or (node.op, slot) == ("Pow", 1)):
+            return 0
+        held = format_of(graph.dtype(name))
+        if held is FP32 and subject.target.settings.tf32 and node.op in PRODUCTS:
+            return gain * TF32_UNIT
+        return gain * held.unit * (_SUM_NOISE[held.name] if node.op in SUMS else 1)
+
+    return noise

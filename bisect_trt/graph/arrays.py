@@ -1,0 +1,33 @@
+"""Things derived from a weight, made once for as long as the weight lives."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from bisect_trt.tensors.spec import Array
+
+Derived = TypeVar("Derived")
+_derived: dict[int, dict[Hashable, Any]] = {}
+
+
+def derived(array: Array, key: Hashable, make: Callable[[], Derived]) -> Derived:
+    if id(array) not in _derived:
+        _derived[id(array)] = {}
+        weakref.finalize(array, _derived.pop, id(array), None)
+    known = _derived[id(array)]
+    if key not in known:
+        known[key] = make()
+    return cast(Derived, known[key])
+
+
+def as_type(array: Array, dtype: np.dtype[Any]) -> Array:
+    # Overflow to inf is what the engine would be given, so it is no cause for a warning.
+    with np.errstate(over="ignore", invalid="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def rounded(array: Array, dtype: np.dtype[Any]) -> Array:
+    """The fp32 values that are left after a round trip through `dtype`."""
+    return as_type(as_type(array, dtype), np.dtype(np.float32))

@@ -1,0 +1,113 @@
+"""Opens the user's model, and fits it to one sample of inputs."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import Error as ProtobufError
+
+from bisect_trt.errors import InputError
+from bisect_trt.graph.convert import tensor_type, to_graph, with_written_outputs
+from bisect_trt.graph.cut import ancestors, part
+from bisect_trt.graph.from_torch import module_paths
+from bisect_trt.graph.infer import infer_types
+from bisect_trt.graph.model import Graph, TensorType
+from bisect_trt.graph.ops import MOVES
+from bisect_trt.graph.weights import WeightReader
+from bisect_trt.tensors.spec import Array, InputSpec
+
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    graph: Graph
+    specs: tuple[InputSpec, ...]
+    # The torch module that each node came from, where the exporter recorded it.
+    modules: Mapping[str, str]
+    metadata: Mapping[str, str]
+
+    def fitted(self, feeds: Mapping[str, Array]) -> Graph:
+        """The graph with the shapes of `feeds`, and the type of every tensor worked out."""
+        graph = self.graph
+        inputs = tuple(spec.name for spec in self.specs if spec.name in feeds)
+        constants = {name: array for name, array in graph.constants.items() if name not in feeds}
+        types = {
+            **graph.types,
+            **{name: replace(graph.types[name], shape=feeds[name].shape) for name in inputs},
+        }
+        return infer_types(replace(graph, inputs=inputs, constants=constants, types=types))
+
+
+def load_model(source: ModelSource) -> Model:
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    proto = _read(source, path)
+    whole = with_written_outputs(to_graph(_inlined(proto), WeightReader(path)))
+    declared = {info.name: tensor_type(info.type) for info in (*proto.graph.output, *proto.graph.input)}
+    for name, kind in declared.items():
+        if kind.container:
+            raise InputError(f"{name!r} is not a tensor. TensorRT takes and returns tensors only.")
+    # Engines drop what no output needs, so a fault there is of no concern to anyone.
+    live = part(whole, ancestors(whole, whole.outputs), whole.outputs)
+    if not live.nodes:
+        raise InputError("The model has no node that an output depends on.")
+    graph = replace(live, inputs=whole.inputs, declared=declared)
+    names = [info.name for info in proto.graph.input if info.name in (*graph.inputs, *graph.constants)]
+    specs = tuple(_spec(graph, name, declared[name]) for name in names)
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    return Model(path.stem if path else "model", graph, specs, module_paths(proto), metadata)
+
+
+def _read(source: ModelSource, path: Path | None) -> onnx.ModelProto:
+    label = str(path or "The model")
+    try:
+        if path:
+            proto = onnx.load(path, format="protobuf", load_external_data=False)
+        elif isinstance(source, bytes):
+            proto = onnx.load_from_string(source)
+        elif isinstance(source, onnx.ModelProto):
+            proto = source
+        else:
+            raise InputError(
+                f"Expected a path, an onnx.ModelProto or a torch module, not {type(source).__name__}."
+            )
+    except OSError as error:
+        raise InputError(f"Cannot read {label}: {error.strerror}.") from None
+    except ProtobufError:
+        raise InputError(f"{label} is not an ONNX model, or it is cut short.") from None
+    if not proto.graph.output or not proto.opset_import:
+        raise InputError(f"{label} is not an ONNX model, or it is cut short: it has no outputs or no opset.")
+    return proto
+
+
+def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
+    if not proto.functions:
+        return proto
+    try:
+        return onnx.inliner.inline_local_functions(proto, convert_version=True)
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f"Cannot inline the model's local functions: {error}") from None
+
+
+def _spec(graph: Graph, name: str, kind: TensorType) -> InputSpec:
+    if kind.dtype not in onnx.helper.get_all_tensor_dtypes():
+        raise InputError(f"The model does not give the type of its input {name!r}.")
+    return InputSpec(name, kind.numpy, kind.shape, name in graph.constants, _index_limit(graph, name))
+
+
+def _index_limit(graph: Graph, name: str) -> int | None:
+    """The fewest rows in any table that this input is looked up in."""
+    limits, pending = [], [name]
+    for tensor in pending:
+        for node in graph.consumers.get(tensor, ()):
+            if node.op == "Gather" and node.inputs[1] == tensor:
+                shape, axis = graph.type_of(node.inputs[0]).shape or (), node.attribute("axis", 0)
+                if -len(shape) <= axis < len(shape) and isinstance(rows := shape[axis], int):
+                    limits.append(rows)
+            elif (node.op in MOVES or node.op == "Cast") and node.inputs[0] == tensor:
+                pending += node.writes
+    return min(limits, default=None)

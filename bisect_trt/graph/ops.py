@@ -1,0 +1,78 @@
+"""What the rest of the package needs to know about operators."""
+
+from collections.abc import Iterator
+
+from bisect_trt.graph.model import Graph, Node, all_nodes
+
+# These copy or pick elements, so they round nothing.
+MOVES = frozenset(
+    """Abs CenterCropPad Clip Compress Concat DepthToSpace Dropout Expand Flatten Gather GatherElements GatherND
+    GlobalMaxPool Identity Max MaxPool Min Neg Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Slice
+    SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
+)
+# TF32 rounds the operands of these.
+PRODUCTS = frozenset(
+    {"Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
+)
+# These add up many terms, and an engine may round the partial sums.
+SUMS = PRODUCTS | frozenset(
+    """AveragePool CumSum GlobalAveragePool GroupNormalization InstanceNormalization LayerNormalization
+    ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare""".split()  # noqa: SIM905
+)
+# Where operands and result fit the type, any way to compute these gives the same result.
+EXACT = MOVES | frozenset(
+    """Add Cast CastLike Ceil ConstantOfShape Conv ConvTranspose CumSum Einsum Floor Gemm MatMul Mul OneHot Range
+    ReduceSum Round ScatterElements ScatterND Sign Sub Sum""".split()  # noqa: SIM905
+)
+# The smallest change of an operand can move their float result by a whole step.
+STEPS = frozenset({"Ceil", "Floor", "Hardmax", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"})
+MEASURES = frozenset({"Shape", "Size"})
+QUANTIZERS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"})
+LOOKUPS = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"})
+# These take any number of operands.
+VARIADIC = frozenset({"Concat", "Max", "Mean", "Min", "Sum"})
+
+_RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+# Operands that set a shape, an axis or a count rather than hold data.
+_SHAPE_SLOTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "CumSum", "Expand", "OneHot", "Reshape", "Split"), (1,)),
+    **dict.fromkeys(("Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze", "Upsample"), (1,)),
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "Loop"), (0,)),
+    **dict.fromkeys(("Col2Im", "DFT", "Dropout"), (1, 2)),
+    **dict.fromkeys(("Pad", "STFT"), (1, 3)),
+    "MaxUnpool": (2,),
+    "NonMaxSuppression": (2, 3, 4),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+
+
+def shape_slots(node: Node) -> tuple[int, ...]:
+    return (1,) if node.op.startswith("Reduce") else _SHAPE_SLOTS.get(node.op, ())
+
+
+def shape_operands(node: Node) -> Iterator[str]:
+    for inner in all_nodes([node]):
+        slots = shape_slots(inner)
+        yield from (name for slot, name in enumerate(inner.inputs) if name and slot in slots)
+
+
+def is_random(node: Node, graph: Graph) -> bool:
+    if node.op == "Dropout" and len(node.inputs) > 2 and node.inputs[2]:
+        training = graph.constants.get(node.inputs[2])
+        return training is None or bool(training.any())
+    return node.op in _RANDOM or any(
+        is_random(inner, graph) for body in node.bodies.values() for inner in body.nodes
+    )
+
+
+def static_tensors(graph: Graph) -> set[str]:
+    """Tensors that constants and shapes decide, whatever values the inputs hold."""
+    static = set(graph.constants)
+    for node in all_nodes(graph.nodes):
+        if node.op in MEASURES or (static.issuperset(node.reads) and not is_random(node, graph)):
+            static.update(node.writes)
+    return static

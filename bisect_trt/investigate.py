@@ -1,0 +1,84 @@
+"""Step 6: from a suspect to a finding with a verified reproducer."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from bisect_trt.backends.engine import Engine
+from bisect_trt.backends.pool import Stopped
+from bisect_trt.diagnose.delta import in_background
+from bisect_trt.graph.cut import ancestors
+from bisect_trt.graph.model import Node
+from bisect_trt.reduce.experiments import Experiments, experiment
+from bisect_trt.reduce.faults import Evidence
+from bisect_trt.reduce.probes import ProbeLog
+from bisect_trt.reduce.reproducer import Publication, make_reproducer
+from bisect_trt.reduce.search import Search
+from bisect_trt.reduce.shrink import settle, shrink, start
+from bisect_trt.reduce.verify import Verification, verify
+from bisect_trt.result import Finding
+from bisect_trt.suspects import Suspect
+
+
+@dataclass(frozen=True)
+class Investigation:
+    finding: Finding
+    # Tensors whose marking made the fault go in the reproducer.
+    hiding: tuple[str, ...] = ()
+
+
+def investigate(suspect: Suspect, engine: Engine, log: ProbeLog, anonymize: bool) -> Investigation:
+    """Ctrl-C and the time limit stop the engine, and leave the best reproducer so far."""
+    search: Search | None = None
+    verification, experiments = Verification(), None
+    try:
+        engine.tracker.begin("reduce")
+        searches = (Search(engine, fault, log) for fault in suspect.faults)
+        search = next((search for search in searches if start(search, suspect.wholes, suspect.hints)), None)
+        if search:
+            shrink(search)
+            verification, experiments = _conclude(search, suspect, anonymize)
+    except (Stopped, KeyboardInterrupt):
+        engine.stop()
+    if not search:
+        return Investigation(suspect.finding)
+    while search.steps and not (verification.evidence or search.steps[-1].evidence):
+        search.steps.pop()
+    if not search.steps or not (evidence := verification.evidence or search.steps[-1].evidence):
+        return Investigation(suspect.finding)
+    finding = suspect.finding
+    if not suspect.is_located:
+        node = _blame(search, evidence, experiments or Experiments(), finding)
+        symptom = search.best.graph.producer[evidence.deviation.tensor] if evidence.deviation else node
+        finding = replace(
+            finding, node=node.name, op_type=node.op, tensor=node.writes[0], symptom=symptom.name
+        )
+    public = Publication(search.best, anonymize)
+    reproducer = make_reproducer(search, public, finding.node, evidence, verification, experiments)
+    finding = replace(
+        finding, nodes=search.best.node_names, verified=verification.failures > 0, reproducer=reproducer
+    )
+    return Investigation(finding, experiments.hiding if experiments else ())
+
+
+def _conclude(search: Search, suspect: Suspect, anonymize: bool) -> tuple[Verification, Experiments]:
+    verdict = suspect.finding.verdict
+
+    def experiments() -> Experiments:
+        return Experiments() if verdict == "precision" else experiment(search, verdict == "miscompile")
+
+    # Nearly always the first verification holds, so these need not wait for it.
+    reduced, early = search.best, in_background(experiments)
+    verification = settle(search)
+    if anonymize:
+        verification = verify(search, partial(Publication(search.best, anonymize).trial, search))
+    return verification, early.result() if search.best is reduced and search.attempts == 1 else experiments()
+
+
+def _blame(search: Search, evidence: Evidence, experiments: Experiments, finding: Finding) -> Node:
+    """The first node of the reproducer that leads to the fault and was not seen to be right."""
+    graph = search.best.graph
+    if not evidence.deviation:
+        is_named = finding.node in search.fault.near and finding.node in graph.position
+        return graph.node(finding.node) if is_named and len(search.fault.near) == 1 else graph.nodes[0]
+    right = {*experiments.cleared, *graph.outputs}
+    return ancestors(graph, [evidence.deviation.tensor], stop=right)[0]

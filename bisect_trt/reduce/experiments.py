@@ -1,0 +1,73 @@
+"""Small changes to a reproducer, which tell what the fault depends on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx.reference
+
+from bisect_trt.diagnose.compare import distance
+from bisect_trt.diagnose.delta import in_parallel
+from bisect_trt.diagnose.formats import FP32
+from bisect_trt.diagnose.judge import judge
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.cast import widen
+from bisect_trt.graph.export import to_model
+from bisect_trt.reduce.search import Search
+
+_MOST_MARKS = 16
+# onnx's evaluator loops in Python.
+_MOST_EVALUATED = 200_000
+_SAME = 1e-3
+
+
+@dataclass(frozen=True)
+class Experiments:
+    vanishes_in_fp32: bool = False
+    # Tensors whose marking makes the fault go, and those that came out right when marked while it stayed.
+    hiding: tuple[str, ...] = ()
+    cleared: tuple[str, ...] = ()
+    references_agree: bool | None = None
+
+
+def experiment(search: Search, is_miscompile: bool) -> Experiments:
+    subject = search.best
+    inner = [name for name in subject.reference.types if name not in subject.graph.outputs][:_MOST_MARKS]
+
+    def wrong_tensors(changed: Subject) -> set[str] | None:
+        """None if the engine gave no result."""
+        for _ in range(search.attempts):
+            run = search.engine.run(changed.build)
+            if run.failure:
+                return None
+            if wrong := {deviation.tensor for deviation in judge(changed, run.outputs).deviations}:
+                return wrong
+        return set()
+
+    changes = [subject.marking([name]) for name in inner]
+    changes += [] if subject.target.format is FP32 else [subject.in_fp32()]
+    outcomes = in_parallel(wrong_tensors, changes, search.engine.jobs)
+    marked = dict(zip(inner, outcomes, strict=False))
+    return Experiments(
+        vanishes_in_fp32=outcomes[len(inner) :] == [set()],
+        hiding=tuple(name for name, wrong in marked.items() if wrong == set()),
+        cleared=tuple(name for name, wrong in marked.items() if wrong and name not in wrong),
+        references_agree=_references_agree(subject) if is_miscompile else None,
+    )
+
+
+def _references_agree(subject: Subject) -> bool | None:
+    graph = widen(subject.graph)
+    if (
+        sum(graph.type_of(name).size for name in (*graph.inputs, *graph.constants, *graph.producer))
+        > _MOST_EVALUATED
+    ):
+        return None
+    feeds = {name: as_type(array, graph.types[name].numpy) for name, array in subject.feeds.items()}
+    try:
+        with np.errstate(all="ignore"):
+            results = onnx.reference.ReferenceEvaluator(to_model(graph)).run(None, feeds)
+    except Exception:  # It lacks some operators, and raises whatever numpy does.
+        return None
+    pairs = zip(results, subject.expected.values(), strict=True)
+    return all(distance(np.asarray(result), expected).error < _SAME for result, expected in pairs)

@@ -1,0 +1,132 @@
+"""What it takes for a candidate to show the same fault."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bisect_trt.backends.protocol import Failure, Run
+from bisect_trt.diagnose.compare import MASK_SIZE, as_numbers, distance, is_float, magnitudes, rms
+from bisect_trt.diagnose.judge import Deviation, judge
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.diagnose.survey import emulated_outputs
+from bisect_trt.graph.arrays import rounded
+from bisect_trt.result import Cause
+
+_WRONG_VALUES = ("wrong_values", "inf_or_nan")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    run: Run
+    deviation: Deviation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    # Nodes that every candidate holds.
+    nodes: tuple[str, ...] = ()
+    # Nodes at which it was seen, and around which to look first.
+    near: tuple[str, ...] = ()
+    # Tensors that are outputs of every candidate that computes them.
+    marks: tuple[str, ...] = ()
+
+    def prepared(self, subject: Subject) -> Subject | None:
+        """The candidate as it is to be probed, or None if it cannot show the fault."""
+        return subject
+
+    def evidence(self, subject: Subject, run: Run) -> Evidence | None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrongTensor(Fault):
+    # Any one of these may be the wrong one.
+    tensors: tuple[str, ...]
+    cause: Cause
+    # A candidate has to exceed what rounding allows by this factor, so that the fault stays plain to see.
+    margin: float
+
+    def prepared(self, subject: Subject) -> Subject | None:
+        return None if set(subject.graph.outputs).isdisjoint(self.tensors) else subject
+
+    def evidence(self, subject: Subject, run: Run) -> Evidence | None:
+        if run.failure:
+            return None
+        causes = _WRONG_VALUES if self.cause in _WRONG_VALUES else (self.cause,)
+        for deviation in judge(subject, run.outputs, run.outputs.keys() & self.tensors).deviations:
+            if deviation.cause in causes and deviation.excess >= self.margin:
+                return Evidence(run, deviation)
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoResult(Fault):
+    failure: Failure
+    # Every node and tensor name that a message could hold.
+    names: frozenset[str] = field(repr=False)
+
+    def evidence(self, subject: Subject, run: Run) -> Evidence | None:
+        if not run.failure or run.failure.verdict != self.failure.verdict:
+            return None
+        graph = subject.build.graph
+        names = (*self.names, *graph.position, *graph.producer, *graph.inputs, *graph.constants)
+        wanted, got = (signature(failure, names) for failure in (self.failure, run.failure))
+        return Evidence(run) if wanted[0] in got and set(got) <= set(wanted) else None
+
+
+def signature(failure: Failure, names: Iterable[str]) -> list[str]:
+    """The message's lines, without what differs between graphs that fail for the same reason."""
+    if failure.verdict == "hang":
+        return ["hang"]
+    text = re.sub(r"\{ForeignNode\[.*?\]\}", "@", failure.message)
+    text = without_names(text, names, "@")
+    # Addresses, numbered internal names, node numbers and counts, shapes, and lists of names.
+    text = re.sub(
+        r"0x[0-9a-f]+|\w*_\w*\d\w*|\w*@\w*|(?<=node )(number )?\d+|\d+(?= nodes?\b)", "@", text, flags=re.I
+    )
+    text = re.sub(r"\[[-\d, x]*\]|\([-\d ]*,[-\d, ]*\)|@(?:['\", ]*@)+", "@", text)
+    lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()] or [""]
+    # What a process printed before it died is seldom the same twice.
+    return lines[:1] if failure.verdict == "crash" else lines
+
+
+def without_names(text: str, names: Iterable[str], stand_in: str) -> str:
+    present = sorted({name for name in names if name and name in text}, key=len, reverse=True)
+    pattern = "|".join(map(re.escape, present))
+    return re.sub(rf"(?<![^\W_])(?:{pattern})(?![^\W_])", stand_in, text) if present else text
+
+
+@dataclass(frozen=True, kw_only=True)
+class LostPrecision(Fault):
+    cause: Cause
+    # The distance from the reference that one of `marks` has to exceed, on the emulator and the engine.
+    threshold: float
+    # The user's own inputs, which may be what does not fit.
+    spared_inputs: tuple[str, ...] = ()
+
+    def prepared(self, subject: Subject) -> Subject | None:
+        """Inputs are rounded beforehand, so that the fault is the graph's and not the boundary Cast's."""
+        held, feeds = subject.target.format, dict(subject.feeds)
+        for name, array in subject.feeds.items():
+            if array.dtype == np.float32 and name not in self.spared_inputs:
+                if magnitudes(array)[1] > held.largest:
+                    return None
+                feeds[name] = rounded(array, held.numpy)
+        if any(not np.array_equal(feeds[name], array) for name, array in subject.feeds.items()):
+            subject = Subject.of(subject.graph, feeds, subject.target)
+        return subject if self.evidence(subject, Run(emulated_outputs(subject))) else None
+
+    @np.errstate(all="ignore")
+    def evidence(self, subject: Subject, run: Run) -> Evidence | None:
+        for name, expected in subject.reference.fetch(run.outputs.keys() & self.marks).items():
+            actual, wanted = run.outputs[name], as_numbers(expected)
+            if actual.shape == expected.shape and distance(actual, expected).size > self.threshold:
+                ordinary = np.abs(wanted) < MASK_SIZE
+                allowed = is_float(expected) * self.threshold / 2 * (np.abs(wanted) + rms(wanted[ordinary]))
+                wrong = ordinary & ~(np.abs(as_numbers(actual) - wanted) <= allowed)
+                return Evidence(
+                    run, Deviation(name, self.cause, actual, expected, wrong=wrong, allowed=allowed)
+                )
+        return None

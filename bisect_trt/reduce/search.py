@@ -1,0 +1,106 @@
+"""The state of one reduction: the fault, the best candidate so far, and the way there."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import onnx
+
+from bisect_trt.backends.engine import Engine
+from bisect_trt.backends.reference import ReferenceFailure
+from bisect_trt.diagnose.delta import drop_chunks, first, is_abandoned
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.graph.export import to_skeleton
+from bisect_trt.graph.model import Graph
+from bisect_trt.reduce.faults import Evidence, Fault
+from bisect_trt.reduce.probes import ProbeLog
+from bisect_trt.result import Shrink
+from bisect_trt.tensors.spec import Tensors
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Step:
+    subject: Subject
+    # None where the outcome was recalled from an earlier run.
+    evidence: Evidence | None
+    # None of the user's values is left in it.
+    synthetic: bool
+    shrink: Shrink
+
+
+class Search:
+    def __init__(self, engine: Engine, fault: Fault, log: ProbeLog) -> None:
+        self.engine, self.fault, self._log = engine, fault, log
+        self.steps: list[Step] = []
+        # For a fault that comes and goes: how often to try each candidate, and whether in new processes.
+        self.attempts, self.fresh = 1, False
+        self._fault_digest = hashlib.sha256(repr(fault).encode()).hexdigest()
+
+    @property
+    def best(self) -> Subject:
+        return self.steps[-1].subject
+
+    def trial(self, subject: Subject, fresh: bool = False) -> Evidence | None:
+        return self.fault.evidence(subject, self.engine.run(subject.build, fresh=fresh))
+
+    def adopt_first(
+        self,
+        label: str,
+        items: Iterable[Item],
+        make: Callable[[Item], Subject | None],
+        synthetic: bool = False,
+    ) -> Item | None:
+        """Go on from the first candidate that shows the fault, and return the item that it was made of."""
+
+        def test(item: Item) -> tuple[Subject, Evidence | None] | None:
+            try:
+                made = make(item)
+                return self._probe(subject) if made and (subject := self.fault.prepared(made)) else None
+            except ReferenceFailure:
+                return None
+
+        found = first(test, items, self.engine.jobs)
+        if not found:
+            return None
+        item, (subject, evidence) = found
+        self.adopt(label, subject, evidence, synthetic)
+        return item
+
+    def adopt(self, label: str, subject: Subject, evidence: Evidence | None, synthetic: bool = False) -> None:
+        graph = subject.graph
+        elements = sum(array.size for array in (*subject.feeds.values(), *graph.constants.values()))
+        shrink = Shrink(label, self.engine.tracker.probes, len(graph.nodes), elements)
+        synthetic = synthetic or any(step.synthetic for step in self.steps)
+        self.steps.append(Step(subject, evidence, synthetic, shrink))
+        self.engine.tracker.nodes_left(len(graph.nodes))
+
+    def drop(self, label: str, items: Sequence[Item], make: Callable[[list[Item]], Subject | None]) -> None:
+        """Drop as many items as can go. `make` builds the candidate that keeps the given ones."""
+        drop_chunks(items, lambda candidates: self.adopt_first(label, candidates, make))
+
+    def _probe(self, subject: Subject) -> tuple[Subject, Evidence | None] | None:
+        context = (self._fault_digest, self.engine.digest(subject.build), self.attempts, self.fresh)
+        key = hashlib.sha256(repr(context).encode()).hexdigest()[:32]
+        if (shown := self._log.recall(key)) is not None:
+            return (subject, None) if shown else None
+        evidence = None
+        for _ in range(self.attempts):
+            if is_abandoned():
+                return None
+            if evidence := self.trial(subject, self.fresh):
+                break
+        self._log.record(key, evidence is not None)
+        return (subject, evidence) if evidence else None
+
+
+def rebuilt(subject: Subject, graph: Graph, feeds: Tensors) -> Subject | None:
+    """A candidate whose values are not those of `subject`. None unless it is valid ONNX."""
+    candidate = Subject.of(graph, feeds, subject.target)
+    try:
+        onnx.checker.check_model(to_skeleton(candidate.build.graph)[0], full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return None
+    return candidate

@@ -1,0 +1,81 @@
+"""One whole reduction: where it starts, its passes, and what is done when the result does not hold."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.reduce.dimensions import shrink_dimensions
+from bisect_trt.reduce.nodes import drop_nodes, drop_outputs, drop_readers, guesses, with_nodes
+from bisect_trt.reduce.rewire import bypass_nodes, drop_operands
+from bisect_trt.reduce.search import Search
+from bisect_trt.reduce.values import replace_values
+from bisect_trt.reduce.verify import Verification, go_back, verify
+
+_STRUCTURE: list[Callable[[Search], None]] = [
+    drop_nodes,
+    drop_outputs,
+    bypass_nodes,
+    drop_operands,
+    drop_readers,
+]
+# Made-up values are spread evenly, so they survive the shrinking of axes better than real ones.
+_CONTENT: list[Callable[[Search], None]] = [replace_values, shrink_dimensions]
+_MOST_ATTEMPTS = 12
+
+
+def start(search: Search, wholes: Sequence[Subject], hints: Sequence[Collection[str]] = ()) -> bool:
+    """Find a first candidate: a guess if one shows the fault, or else all of one of `wholes`."""
+    fault = search.fault
+    near = [*hints, *guesses(wholes[0].graph, (*fault.nodes, *fault.near))]
+    places = [(whole, nodes) for whole in wholes for nodes in (*sorted(near, key=len), whole.node_names)]
+    if search.adopt_first("guess", places, lambda place: with_nodes(place[0], fault, place[1])):
+        return True
+    # The fault was seen in one of these, so it comes and goes, or needs the model's own inputs and outputs.
+    search.attempts = 1 if search.engine.is_emulator else _MOST_ATTEMPTS
+    return bool(search.adopt_first("guess", wholes, lambda whole: whole))
+
+
+def shrink(search: Search) -> None:
+    """Run the passes until none finds anything."""
+    # A candidate that was tried before is recalled, so a round that finds nothing costs few probes.
+    while _changes(search, _STRUCTURE) or _changes(search, _CONTENT):
+        pass
+
+
+def settle(search: Search) -> Verification:
+    """Verify the best candidate. If the fault turns out to be unsteady, search again with that in mind."""
+
+    def verify_best() -> Verification:
+        search.engine.tracker.begin("verify")
+        return verify(search, partial(search.trial, search.best))
+
+    verification = verify_best()
+    if verification.is_steady:
+        return verification
+    if not verification.failures:
+        # The fault needs something that a warm worker had left behind.
+        search.fresh = True
+        if not go_back(search):
+            return verification
+    elif verification.warm_rate:
+        search.attempts = _attempts(min(verification.warm_rate, verification.failures / verification.runs))
+    steps = len(search.steps)
+    search.engine.tracker.begin("reduce")
+    shrink(search)
+    if verification.failures and len(search.steps) == steps:
+        return verification
+    verification = verify_best()
+    return verify_best() if not verification.failures and go_back(search) else verification
+
+
+def _attempts(rate: float) -> int:
+    """Enough to miss the fault once in 500 probes, allowing for a rate measured on few runs."""
+    return min(math.ceil(math.log(1 / 500) / math.log(1 - 0.7 * rate)), _MOST_ATTEMPTS)
+
+
+def _changes(search: Search, passes: list[Callable[[Search], None]]) -> bool:
+    steps = len(search.steps)
+    for step in passes:
+        step(search)
+    return len(search.steps) > steps

@@ -1,0 +1,54 @@
+"""Checks a reproducer in fresh processes, and measures how often it shows the fault."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bisect_trt.diagnose.delta import first, in_parallel
+from bisect_trt.reduce.faults import Evidence
+from bisect_trt.reduce.search import Search
+
+# Warm runs are cheap, and these catch all but 2% of faults that show half the time.
+_WARM_RUNS = 5
+_RUNS_FOR_A_RATE = 8
+
+# Runs the reproducer, in a fresh process or not.
+Trial = Callable[[bool], Evidence | None]
+
+
+@dataclass(frozen=True)
+class Verification:
+    # From a fresh process.
+    evidence: Evidence | None = None
+    runs: int = 0
+    failures: int = 0
+    # The share of runs in warm workers that showed the fault.
+    warm_rate: float = 0
+
+    @property
+    def is_steady(self) -> bool:
+        return self.failures == self.runs and self.warm_rate == 1
+
+
+def verify(search: Search, trial: Trial) -> Verification:
+    jobs = search.engine.jobs
+    warm_runs = 0 if search.engine.is_emulator else _WARM_RUNS
+    evidence, *warm = in_parallel(trial, [True] + [False] * warm_runs, jobs)
+    fresh = [evidence]
+    if not (evidence and all(warm)) or search.attempts > 1:
+        fresh += in_parallel(trial, [True] * (_RUNS_FOR_A_RATE - 1), jobs)
+    shown = [found for found in fresh if found]
+    warm_rate = sum(map(bool, warm)) / len(warm) if warm else 1
+    return Verification(shown[0] if shown else None, len(fresh), len(shown), warm_rate)
+
+
+def go_back(search: Search) -> bool:
+    """Return to the last candidate that shows the fault in a fresh process, if any does."""
+    steps = search.steps
+    found = first(
+        lambda at: search.trial(steps[at].subject, fresh=True),
+        range(len(steps) - 2, -1, -1),
+        search.engine.jobs,
+    )
+    if found:
+        del steps[found[0] + 1 :]
+    return bool(found)
