@@ -1,20 +1,20 @@
 """What the page's script needs to draw its charts, graphs and table of tensors."""
 
-from dataclasses import asdict
-
 from bisect_trt.report.drawing import draw
-from bisect_trt.report.limits import LIMITS, is_bound_by_format
+from bisect_trt.report.limits import format_used, is_bound_by_format
+from bisect_trt.report.summary import shown_mismatch
 from bisect_trt.report.text import brackets, printable
 from bisect_trt.result import Mismatch, Result
 
 
 def chart_data(result: Result) -> dict[str, object]:
+    held = format_used(result)
     return {
         "precision": result.precision,
-        "limits": asdict(LIMITS[result.precision]),
+        "limits": {"largest": held.largest, "smallest": held.smallest},
         "tensors": _tensor_columns(result),
-        "graphs": [finding.reproducer and draw(finding.reproducer) for finding in result.findings],
-        "maps": [_wrong_map(finding.mismatch) for finding in result.findings],
+        "graphs": [draw(finding) for finding in result.findings],
+        "maps": [_wrong_map(shown_mismatch(finding)) for finding in result.findings],
     }
 
 

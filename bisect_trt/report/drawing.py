@@ -5,7 +5,7 @@ from typing import TypedDict
 import onnx
 
 from bisect_trt.report.text import brackets, printable, shorten
-from bisect_trt.result import Reproducer
+from bisect_trt.result import Finding
 
 # A larger graph is slow to lay out and too tangled to read.
 MOST_NODES = 80
@@ -24,11 +24,12 @@ class Drawing(TypedDict):
     edges: list[tuple[int, int]]
 
 
-def draw(reproducer: Reproducer) -> Drawing | None:
-    """None where the graph is too large to draw."""
-    graph = reproducer.model.graph
-    if len(graph.node) > MOST_NODES:
+def draw(finding: Finding) -> Drawing | None:
+    """None where there is no reproducer, or it is too large to draw."""
+    reproducer = finding.reproducer
+    if not reproducer or len(reproducer.model.graph.node) > MOST_NODES:
         return None
+    graph = reproducer.model.graph
     types = _types(reproducer.model)
     constants = [tensor.name for tensor in graph.initializer]
     sources = {value.name: "input" for value in graph.input} | dict.fromkeys(constants, "constant")
@@ -41,7 +42,7 @@ def draw(reproducer: Reproducer) -> Drawing | None:
         shapes = [types.get(name, "") for name in node.output]
         if node.name == reproducer.node:
             boxes.append(_box("culprit", node.name, [f"{node.op_type} (blamed)", node.name, *shapes]))
-        elif node.op_type == "Cast":
+        elif node.op_type == "Cast" and node.name not in finding.nodes:
             boxes.append(_box("cast", node.name, [f"Cast {shapes[0]}"]))
         else:
             boxes.append(_box("node", node.name, [node.op_type, node.name, *shapes]))

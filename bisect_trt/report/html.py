@@ -12,22 +12,26 @@ from bisect_trt.report import text, wording
 from bisect_trt.report.charts import chart_data
 from bisect_trt.report.commands import polygraphy_command, trtexec_command
 from bisect_trt.report.libraries import layout_library, plotting_library
-from bisect_trt.report.summary import PAGE, Fact, finding_facts, summarize
+from bisect_trt.report.summary import PAGE, Fact, finding_facts, shown_mismatch, summarize
 from bisect_trt.result import Reproducer, Result, Shrink
 
 _TEMPLATES = Path(__file__).parent / "templates"
 
 
 def render_report(result: Result) -> str:
-    has_charts = result.tensors or any(f.mismatch and f.mismatch.wrong_map for f in result.findings)
+    # Where the engine gave no result, the emulator's errors would only mislead.
+    has_errors = bool(result.tensors) and result.verdict not in ("build_failure", "crash", "hang")
+    has_charts = has_errors or any(map(shown_mismatch, result.findings))
     # The page lies in the result's folder, so its paths are relative.
     here = Path()
     return _render(
         "report.html",
         result=result,
+        has_errors=has_errors,
         summary=_summary(result, here),
         facts_of=lambda index: _fact_list(list(finding_facts(result, index, here, PAGE))),
         commands_of=lambda reproducer: _fact_list(_commands(result, reproducer)),
+        shown_mismatch=shown_mismatch,
         shrinking=_shrinking,
         settings=_settings(result),
         data=chart_data(result),
@@ -58,17 +62,19 @@ def _commands(result: Result, reproducer: Reproducer) -> list[Fact]:
     return [Fact(label, code=command) for label, command in commands.items() if command]
 
 
-def _shrinking(reproducer: Reproducer) -> list[tuple[Shrink, int]]:
+def _shrinking(result: Result, reproducer: Reproducer) -> list[tuple[Shrink, int]]:
     """The last of each run of like steps, and the width of its bar in percent, on a log scale."""
-    steps = [list(run)[-1] for _, run in groupby(reproducer.history, key=lambda shrink: shrink.step)]
+    steps = [Shrink("whole model", 0, result.node_count, 0)]
+    steps += [list(run)[-1] for _, run in groupby(reproducer.history, key=lambda shrink: shrink.step)]
     most = max([1, *(shrink.nodes for shrink in steps)])
     return [(shrink, round(100 * math.log1p(shrink.nodes) / math.log1p(most))) for shrink in steps]
 
 
 def _settings(result: Result) -> dict[str, object]:
     settings, runtime = result.settings, result.runtime
+    longest_first = sorted(result.seconds.items(), key=lambda item: -item[1])
     rows = {
-        "Backend": wording.runtime(result),
+        "Backend": f"{runtime.name} {runtime.version}",
         "GPU": runtime.gpu,
         "Compute capability": runtime.compute_capability,
         "Driver": runtime.driver,
@@ -84,7 +90,7 @@ def _settings(result: Result) -> dict[str, object]:
         "Nodes": result.node_count,
         "Input samples": result.samples,
         "Probes": result.probes,
-        "Time": ", ".join(f"{step} {seconds:.1f} s" for step, seconds in result.seconds.items()),
+        "Time": ", ".join(f"{step} {seconds:.1f} s" for step, seconds in longest_first),
     }
     return {label: value for label, value in rows.items() if value not in (None, "")}
 

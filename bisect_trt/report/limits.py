@@ -1,30 +1,17 @@
-"""The range of each number format, and the tensors that come near its end."""
+"""The tensors that come near the end of the format's range."""
 
-from dataclasses import dataclass
-
+from bisect_trt.diagnose.formats import BF16, FP16, FP32, Format
 from bisect_trt.result import Result, TensorRow
-from bisect_trt.settings import Precision
 
 
-@dataclass(frozen=True)
-class Limits:
-    largest: float
-    smallest_normal: float
-    smallest: float
-
-
-LIMITS: dict[Precision, Limits] = {
-    "fp16": Limits((2 - 2**-10) * 2**15, 2**-14, 2**-24),
-    "bf16": Limits((2 - 2**-7) * 2**127, 2**-126, 2**-133),
-    "tf32": Limits((2 - 2**-10) * 2**127, 2**-126, 2**-136),
-    "fp32": Limits((2 - 2**-23) * 2**127, 2**-126, 2**-149),
-}
+def format_used(result: Result) -> Format:
+    return {"fp16": FP16, "bf16": BF16}.get(result.precision, FP32)
 
 
 def is_bound_by_format(result: Result, row: TensorRow) -> bool:
     """Integers are not, nor is a tensor that a 16-bit graph keeps in fp32."""
     if row.dtype == "float32":
-        return result.precision in ("fp32", "tf32") or result.settings.typing == "weak"
+        return format_used(result) is FP32 or result.settings.typing == "weak"
     return row.dtype in ("float16", "bfloat16")
 
 

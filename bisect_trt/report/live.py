@@ -34,17 +34,17 @@ def show_progress(verbose: bool = False) -> Iterator[Listener]:
     console = Console(stderr=True)
     kind = _Cell if console.is_jupyter else _Terminal if console.is_interactive else _Plain
     display: _Display = kind(console)
-    tracker = _Tracker(display, verbose)
+    narrator = _Narrator(display, verbose)
     finished = threading.Event()
 
     def keep_time() -> None:
         while not finished.wait(_TICK_SECONDS):
-            tracker.refresh()
+            narrator.refresh()
 
     clock = threading.Thread(target=keep_time, daemon=True)
     clock.start()
     try:
-        yield tracker.hear
+        yield narrator.hear
     finally:
         finished.set()
         clock.join()
@@ -62,8 +62,8 @@ class _Display(Protocol):
         """Take the status line away."""
 
 
-class _Tracker:
-    """Folds events into one status line."""
+class _Narrator:
+    """Turns events into a status line and lines that stay."""
 
     def __init__(self, display: _Display, verbose: bool) -> None:
         self._display, self._verbose = display, verbose
@@ -73,9 +73,10 @@ class _Tracker:
 
     def hear(self, event: Progress) -> None:
         with self._lock:
-            if event.log is None:
-                self._advance(event)
-            elif self._verbose:
+            last, self._state = self._state, event
+            if not last or last.step != event.step:
+                self.refresh()
+            if event.log and self._verbose:
                 for line in event.log.splitlines():
                     self._display.keep(printable(line))
             if event.news:
@@ -90,16 +91,6 @@ class _Tracker:
                 parts.append(count(state.probes, "probe"))
             parts.append(f"{time.monotonic() - self._started:.0f} s")
             self._display.status(state.step, f"{_STEPS.get(state.step, state.step)} ({', '.join(parts)})")
-
-    def _advance(self, event: Progress) -> None:
-        last = self._state
-        # Threads report out of order, and an event need not repeat the counts. Loading starts a new model.
-        probes = max(event.probes, last.probes) if last and event.step != "load" else event.probes
-        same_step = last is not None and last.step == event.step
-        nodes_left = last.nodes_left if last and same_step and event.nodes_left is None else event.nodes_left
-        self._state = Progress(event.step, probes, nodes_left)
-        if not same_step:
-            self.refresh()
 
 
 class _Terminal:

@@ -7,9 +7,9 @@ from pathlib import Path
 from bisect_trt.report import layout, wording
 from bisect_trt.report.commands import autocast_command, trtexec_cure_options
 from bisect_trt.report.folder import finding_folder, has_zip
-from bisect_trt.report.limits import LIMITS, largest_first
+from bisect_trt.report.limits import format_used, largest_first
 from bisect_trt.report.text import count, number, sentence, some
-from bisect_trt.result import Cure, Finding, OutputRow, Result
+from bisect_trt.result import Cure, Finding, Mismatch, OutputRow, Result
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Room:
 
 
 SCREEN = Room(names=1, rows=3, command=280)
-PAGE = Room(names=6, rows=8, command=None)
+PAGE = Room(names=3, rows=8, command=None)
 
 
 def summarize(result: Result, folder: Path | None, room: Room) -> list[Fact]:
@@ -46,7 +46,10 @@ def summarize(result: Result, folder: Path | None, room: Room) -> list[Fact]:
     if result.cure:
         facts += _cure(result, result.cure, folder, room)
     facts += [Fact("Note", note) for note in result.notes]
-    return [*facts, _next_step(result, folder)]
+    facts.append(_next_step(result, folder))
+    if not folder:
+        facts.append(Fact("Files", "result.save(folder) writes the full report and all other files."))
+    return facts
 
 
 def finding_facts(result: Result, index: int, folder: Path | None, room: Room) -> Iterator[Fact]:
@@ -59,21 +62,28 @@ def finding_facts(result: Result, index: int, folder: Path | None, room: Room) -
     if finding.mismatch:
         sample = f"Sample {result.sample + 1} of {result.samples}, " if result.samples > 1 else ""
         yield Fact("Values", sample + wording.wrong_values(finding.mismatch))
+    elif mismatch := shown_mismatch(finding):
+        yield Fact("Values", f"In the reproducer, {wording.wrong_values(mismatch)}")
     if visibility := wording.visibility(finding):
         yield Fact("Seen", visibility, warning=finding.seen == "marked")
     yield from _reproducer(result, index, folder)
 
 
+def shown_mismatch(finding: Finding) -> Mismatch | None:
+    """That of the whole model, or else the reproducer's."""
+    return finding.mismatch or (finding.reproducer.mismatch if finding.reproducer else None)
+
+
 def _limits_of_run(result: Result) -> Iterator[Fact]:
     if result.fallback:
-        yield Fact("Emulator", sentence(result.fallback), warning=True)
+        yield Fact("Emulator", sentence(f"Used because {result.fallback}"), warning=True)
     if result.stopped:
         yield Fact("Stopped", "The run was stopped early. This is what it had found so far.", warning=True)
 
 
 def _whereabouts(finding: Finding) -> str:
     parts = [wording.place(finding)]
-    if finding.module:
+    if finding.module and finding.module not in finding.node.replace("/", "."):
         parts.append(f"in module {finding.module}")
     if finding.layer:
         parts.append(f"in engine layer {finding.layer}")
@@ -132,11 +142,15 @@ def _output_error(result: Result, output: OutputRow) -> str:
 
 
 def _headroom(result: Result, room: Room) -> Iterator[Fact]:
-    rows, limit = largest_first(result), LIMITS[result.precision].largest
+    rows, limit = largest_first(result), format_used(result).largest
     if not rows:
         return
+    end = f"{result.precision} ends at {number(limit)}."
+    if rows[0].max_abs < limit / 1e6:
+        yield Fact("Range", f"{end} Nothing is near: {rows[0].name} is largest, at {number(rows[0].max_abs)}")
+        return
     within = [row for row in rows if row.max_abs <= limit]
-    yield Fact("Range", f"{result.precision} ends at {number(limit)}. Closest to overflow:")
+    yield Fact("Range", f"{end} Closest to overflow:")
     for row in within[:3]:
         share = row.max_abs / limit
         nearness = f" ({share:.0%} of the limit)" if share >= 0.01 else ""

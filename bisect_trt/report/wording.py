@@ -32,7 +32,6 @@ _MEANINGS: dict[Verdict, str] = {
 _RUNTIMES = {
     "tensorrt": "TensorRT",
     "tensorrt-rtx": "TensorRT for RTX",
-    "emulator": "the emulator",
     "observed": "saved tensors",
 }
 _SEEN = {
@@ -45,14 +44,10 @@ def tone(verdict: Verdict) -> str:
     return {"healthy": "good", "precision": "warn", "untested": "unknown"}.get(verdict, "bad")
 
 
-def runtime(result: Result) -> str:
-    return f"{_RUNTIMES.get(result.backend, result.backend)} {result.runtime.version}".strip()
-
-
 def where(result: Result) -> str:
     if result.backend == "emulator":
         return "(emulator only: TensorRT was not run)"
-    return f"on {runtime(result)}"
+    return f"on {_RUNTIMES.get(result.backend, result.backend)} {result.runtime.version}".strip()
 
 
 def headline(result: Result) -> str:

@@ -143,4 +143,4 @@ def build_failure(
         mismatch=None,
         reproducer=reproducer(mismatch=None, message=message),
     )
-    return faulty(failed, tensors=(), outputs=())
+    return faulty(failed, outputs=())

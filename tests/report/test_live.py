@@ -15,9 +15,9 @@ def run(verbose=False):
         listen(Progress("locate", news=AWKWARD))
         listen(Progress("reduce", probes=1, nodes_left=24))
         with ThreadPoolExecutor(4) as threads:
-            list(threads.map(listen, (Progress("reduce", probes, 5) for probes in range(200, 0, -1))))
-        listen(Progress("run", log="[TRT] first\n[TRT] second"))
-        listen(Progress("verify"))
+            list(threads.map(listen, (Progress("reduce", probes, 5) for probes in range(200))))
+        listen(Progress("reduce", 200, 5, log="[TRT] first\n[TRT] second"))
+        listen(Progress("verify", 200))
         listen(Progress("done"))
 
 

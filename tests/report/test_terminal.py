@@ -55,7 +55,9 @@ def test_long_paths_are_not_broken():
 
 
 def test_an_unsaved_result_names_no_path():
-    assert "minimal.onnx" not in shown(made.overflow(), None)
+    text = shown(made.overflow(), None)
+    assert "minimal.onnx" not in text
+    assert "result.save(folder)" in text
 
 
 def test_a_healthy_model_gives_its_error_tolerance_and_headroom():
@@ -64,6 +66,7 @@ def test_a_healthy_model_gives_its_error_tolerance_and_headroom():
     assert "atol=0.03, rtol=0.004" in text
     assert "fp16 ends at 65504" in text
     assert "Add_10_output_0 reaches 110" in text
+    assert "Nothing is near" in words(made.healthy(precision="bf16"))
 
 
 def test_a_tensor_kept_in_fp32_is_not_close_to_overflow():
@@ -86,6 +89,7 @@ def test_the_verdict_line_says_that_tensorrt_was_not_run(result):
         (made.miscompile(verified=False, reproducer=made.reproducer(failures=0)), "NOT verified", "Send"),
         (made.miscompile(reproducer=None, verified=False), "None was made", "minimal.onnx"),
         (made.miscompile(reproducer=made.reproducer(runs=10, failures=3)), "3 of 10 fresh runs", "NOT"),
+        (made.miscompile(mismatch=None), "In the reproducer, y[1,4]: expected 1.25", "NOT"),
         (made.miscompile(seen="marked"), "only with tensors marked", "fusion"),
         (made.miscompile(reproducer=made.reproducer(references_agree=False)), "disagrees", "Send"),
         (made.miscompile(reproducer=made.reproducer(synthetic=False)), "--include-data", "attach"),

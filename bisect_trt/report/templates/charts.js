@@ -3,9 +3,9 @@
 
 const field = (name) => ({ field: name });
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const textStyle = (prefix, size = "12px") => ({
+const textStyle = (prefix) => ({
   [`${prefix}text_color`]: colour("faint"), [`${prefix}text_font`]: "system-ui",
-  [`${prefix}text_font_size`]: size, [`${prefix}text_font_style`]: "normal",
+  [`${prefix}text_font_size`]: "12px", [`${prefix}text_font_style`]: "normal",
 });
 
 function source(rows, columns) {
@@ -33,12 +33,18 @@ function figure(options) {
 // A log-scale chart with one position for each tensor.
 function alongGraph(label, low, high) {
   const margin = Math.max(0.5, TENSORS.length / 100);
+  const hover = new Bokeh.HoverTool({ renderers: [], limit: 1, tooltips: describe });
   const plot = figure({
     x_range: [1 - margin, TENSORS.length + margin], y_range: [low, high], y_axis_type: "log",
     x_axis_label: "Tensors in the order of the graph (drag to zoom)", y_axis_label: label,
-    tools: [new Bokeh.BoxZoomTool({ dimensions: "width" }), new Bokeh.ResetTool()], toolbar_location: "right",
+    tools: [new Bokeh.BoxZoomTool({ dimensions: "width" }), new Bokeh.ResetTool(), hover],
+    toolbar_location: "right", min_border_left: 96,
   });
   plot.toolbar.setv({ logo: null, autohide: true });
+  plot.add_layout(new Bokeh.Legend({
+    items: [], orientation: "horizontal", location: "left", spacing: 16, padding: 0, margin: 4,
+    background_fill_color: null, border_line_color: null, ...textStyle("label_"),
+  }), "above");
   return plot;
 }
 
@@ -48,17 +54,12 @@ function mark(plot, label, glyph, rows, columns, style) {
   const fields = Object.fromEntries(Object.keys(columns).map((name) => [name, field(name)]));
   const data = source(rows, { position: (row) => row.position, ...columns });
   const renderer = plot[glyph]({ source: data, ...fields, ...style });
-  (plot.marks ??= []).push(new Bokeh.LegendItem({ label: { value: label }, renderers: [renderer] }));
+  plot.toolbar.tools.find((tool) => tool instanceof Bokeh.HoverTool).renderers.push(renderer);
+  addToLegend(plot, label, renderer);
 }
 
-function finish(plot) {
-  const renderers = (plot.marks ?? []).flatMap((item) => item.renderers);
-  plot.add_tools(new Bokeh.HoverTool({ renderers, limit: 1, tooltips: describe }));
-  plot.add_layout(new Bokeh.Legend({
-    items: plot.marks ?? [], orientation: "horizontal", location: "left", spacing: 16, padding: 0, margin: 4,
-    background_fill_color: null, border_line_color: null, ...textStyle("label_"),
-  }), "above");
-  return plot;
+function addToLegend(plot, label, renderer) {
+  plot.above[0].items.push(new Bokeh.LegendItem({ label: { value: label }, renderers: [renderer] }));
 }
 
 function describe(data, { index }) {
@@ -82,7 +83,7 @@ function markFaults(plot, y) {
   }
   mark(plot, "Blamed node", "scatter", withRole("blamed"), at, { ...ring, size: 16, line_width: 3 });
   mark(plot, "Same fault again", "scatter", withRole("repeat"), at, { ...ring, size: 11, line_width: 1.5 });
-  return (label) => mark(plot, label, "scatter", withRole("symptom"), at, { ...ring, marker: "square", size: 13, line_width: 2 });
+  mark(plot, "Error grows large", "scatter", withRole("symptom"), at, { ...ring, marker: "square", size: 13, line_width: 2 });
 }
 
 function extent(values, low, high) {
@@ -111,8 +112,8 @@ function errorChart() {
     const style = { size: diameter, fill_color: colour(key), line_color: null };
     mark(plot, label, "scatter", TENSORS.filter((row) => row[key] !== null), at, style);
   }
-  markFaults(plot, (row) => height(row.engine ?? row.emulator))("Error grows large");
-  return finish(plot);
+  markFaults(plot, (row) => height(row.engine ?? row.emulator));
+  return plot;
 }
 
 function rangeChart() {
@@ -121,12 +122,12 @@ function rangeChart() {
   // A mask of -3e38 would flatten everything else, so bars are cut a little past the limits.
   const [least, most] = extent(rows.flatMap((row) => [row.min, row.max]), smallest, largest);
   const [low, high] = [Math.max(least, smallest / 1e4), Math.min(most, largest * 1e6)];
-  const room = (high / low) ** 0.09;
+  const room = (high / low) ** 0.07;
   const clip = (value) => Math.min(Math.max(value, low), high);
   const plot = alongGraph("Magnitude", low / room, high * room);
   const x = (row) => row.position;
   // The stretch keeps a tensor of one value visible.
-  const bar = { x0: x, x1: x, y0: (row) => clip(row.min) / room ** 0.05, y1: (row) => clip(row.max) * room ** 0.05 };
+  const bar = { x0: x, x1: x, y0: (row) => clip(row.min) / room ** 0.08, y1: (row) => clip(row.max) * room ** 0.08 };
   const line_width = Math.min(8, Math.max(1, 600 / TENSORS.length));
   const fits = (row) => row.max <= largest && row.max >= smallest;
   const groups = [
@@ -137,15 +138,11 @@ function rangeChart() {
   for (const [label, name, belongs] of groups) {
     mark(plot, label, "segment", rows.filter(belongs), bar, { line_color: colour(name), line_width });
   }
-  for (const [y, word, text_baseline] of [[largest, "largest", "bottom"], [smallest, "smallest", "top"]]) {
-    plot.add_layout(new Bokeh.Span({ location: y, dimension: "width", line_color: colour("ink"), line_dash: "dashed" }));
-    plot.add_layout(new Bokeh.Label({
-      x: 6, x_units: "screen", y, y_offset: word === "largest" ? 2 : -2, text: `${word} ${DATA.precision}: ${formatNumber(y)}`,
-      text_baseline, ...textStyle(""), text_color: colour("ink"), background_fill_color: colour("page"), background_fill_alpha: 0.85,
-    }));
-  }
+  const { start, end } = plot.x_range;
+  const limits = plot.segment({ x0: start, x1: end, y0: [smallest, largest], y1: [smallest, largest], line_color: colour("ink"), line_dash: "dashed" });
+  addToLegend(plot, `Limits of ${DATA.precision}: ${formatNumber(smallest)} and ${formatNumber(largest)}`, limits);
   markFaults(plot, (row) => clip(row.max));
-  return finish(plot);
+  return plot;
 }
 
 function mapChart({ finding }) {
