@@ -60,7 +60,7 @@ def bisect(
 def assert_healthy(
     model: Any, inputs: Any = None, precision: Precision | None = None, **options: Any
 ) -> Result:
-    """An accuracy test with no tolerance to tune. It also fails if TensorRT was wanted and could not be run."""
+    """An accuracy test with no tolerance to tune. It also fails if TensorRT was wanted and is not there."""
     result = bisect(model, inputs, precision, **{"progress": False, **options})
     if result.verdict != "healthy":
         raise AssertionError(str(result))

@@ -9,12 +9,14 @@ import numpy as np
 import onnx
 
 from bisect_trt.backends.engine import Engine
-from bisect_trt.diagnose.bound import Bound
 from bisect_trt.diagnose.compare import distance
 from bisect_trt.diagnose.delta import drop_chunks, first
+from bisect_trt.diagnose.examine import Examination
 from bisect_trt.diagnose.formats import FP32
 from bisect_trt.diagnose.judge import judge
+from bisect_trt.diagnose.precision import PrecisionFaults, find_precision_faults
 from bisect_trt.diagnose.subject import Subject
+from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.graph.cut import children, parents
 from bisect_trt.graph.export import to_model
 from bisect_trt.graph.model import TensorType
@@ -22,73 +24,108 @@ from bisect_trt.result import Cure, Finding
 from bisect_trt.tensors.spec import Array, Tensors
 
 Change = tuple[Literal["keep", "mark"], str]
+# A fault of the engine's, with the tensors whose marking made it go in its reproducer.
+EngineFault = tuple[Finding, Sequence[str]]
+
 # For a fault that comes and goes, one good run proves little.
 _RUNS_IF_UNSTEADY = 8
 
 
-class Curer:
-    def __init__(self, engine: Engine, samples: Sequence[tuple[Subject, Bound]], limits: Array) -> None:
-        """The first sample is the one that failed, and `limits` bounds its damage."""
-        self._engine, self._samples, self._limits = engine, samples, np.maximum(limits, 1)
+def find_cure(
+    engine: Engine,
+    samples: Sequence[Examination],
+    precision: PrecisionFaults | None,
+    faults: Sequence[EngineFault],
+    metadata: Mapping[str, str],
+) -> Cure | None:
+    """The first of `samples` is the one that `precision` and `faults` were found on."""
+    failing = samples[0]
+    cure = _Trial(engine, samples, precision, faults).cure(metadata)
+    if not cure and precision and not faults and not engine.is_emulator:
+        # This engine rounds more than the emulator does, so it has to be asked itself.
+        damage = failing.bound.damage(failing.run.outputs)
+        precision = find_precision_faults(
+            failing.subject, failing.survey, failing.bound, damage, engine, on_engine=True
+        )
+        cure = _Trial(engine, samples, precision, faults).cure(metadata)
+    return cure
 
-    def cure(
+
+class _Trial:
+    def __init__(
         self,
-        keep: Sequence[str],
-        faults: Sequence[tuple[Finding, Sequence[str]]],
-        metadata: Mapping[str, str],
-    ) -> Cure | None:
-        """`keep` cures the precision faults. Each other fault comes with the tensors whose marking hid it."""
-        subject, bound = self._samples[0]
-        base: list[Change] = [("keep", name) for name in keep]
-        findings = [finding for finding, _ in faults]
-        results: dict[tuple[Change, ...], Tensors] = {}
+        engine: Engine,
+        samples: Sequence[Examination],
+        precision: PrecisionFaults | None,
+        faults: Sequence[EngineFault],
+    ) -> None:
+        self._engine, self._samples, self._faults = engine, samples, faults
+        self._keep = list(precision.keep_fp32 if precision else ())
+        # For each sample, how far its outputs may still be off.
+        self._limits = [
+            self._settle(sample, precision if sample is samples[0] else None) for sample in samples
+        ]
+
+    def _settle(self, sample: Examination, precision: PrecisionFaults | None) -> Array:
+        """Another sample may need further nodes in fp32."""
+        if not precision:
+            subject = sample.subject.keeping(self._keep)
+            damage = sample.bound.damage(emulated_outputs(subject))
+            if (damage > 1).any() and (sample.bound.damage(sample.run.outputs) > 1).any():
+                precision = find_precision_faults(subject, sample.survey, sample.bound, damage, self._engine)
+            if not precision:
+                return np.ones_like(damage) if sample.bound.tolerance else np.maximum(2 * damage, 1)
+            self._keep += precision.keep_fp32
+        return np.maximum(precision.limits, 1)
+
+    def cure(self, metadata: Mapping[str, str]) -> Cure | None:
+        failing = self._samples[0]
+        if not (self._keep or self._faults):
+            return None
+        passed: dict[tuple[Change, ...], Tensors] = {}
 
         def accept_first(candidates: Iterable[list[Change]]) -> list[Change] | None:
-            found = first(
-                lambda changes: self._outputs_if_cured(base + changes, findings),
-                candidates,
-                self._engine.jobs,
-            )
-            if found:
-                results[tuple(found[0])] = found[1]
+            if found := first(self._outputs_if_cured, candidates, self._engine.jobs):
+                passed[tuple(found[0])] = found[1]
             return found[0] if found else None
 
-        changes = accept_first(_remedies(subject, faults) if faults else [[]])
+        changes = accept_first(_remedies(failing.subject, self._faults) if self._faults else [[]])
         if changes is None:
             return None
-        if len(changes) > 1:
-            changes = drop_chunks(changes, lambda candidates: accept_first(filter(None, candidates)))
-        cured = _changed(subject, base + changes)
-        outputs = results[tuple(changes)]
+        changes = drop_chunks(changes, lambda candidates: accept_first(filter(None, candidates)))
+        cured, outputs = self._changed(failing.subject, changes), passed[tuple(changes)]
+        errors = (distance(outputs[name], array).error for name, array in failing.bound.expected.items())
         return Cure(
             keep_fp32=cured.graph.in_order(cured.target.keep_fp32),
             mark_outputs=tuple(name for kind, name in changes if kind == "mark"),
-            error=max(
-                (distance(outputs[name], array).error for name, array in bound.expected.items()), default=0
-            ),
+            error=max(errors, default=0),
             model=_fixed_model(cured, metadata),
         )
 
-    def _outputs_if_cured(self, changes: list[Change], findings: Sequence[Finding]) -> Tensors | None:
+    def _outputs_if_cured(self, changes: list[Change]) -> Tensors | None:
+        findings = [finding for finding, _ in self._faults]
         # What the outputs never showed has to be looked at directly.
         watched = [finding.tensor for finding in findings if finding.seen == "marked"]
         is_unsteady = any(f.reproducer and f.reproducer.failures < f.reproducer.runs for f in findings)
         results = []
-        for subject, bound in self._samples:
-            cured = _changed(subject, changes)
-            for variant in [cured, *[cured.marking(watched)] * bool(watched)] * (
-                _RUNS_IF_UNSTEADY if is_unsteady else 1
-            ):
+        for sample, limits in zip(self._samples, self._limits, strict=True):
+            cured = self._changed(sample.subject, changes)
+            variants = [cured, cured.marking(watched)] if watched else [cured]
+            for variant in variants * (_RUNS_IF_UNSTEADY if is_unsteady else 1):
                 run = self._engine.run(variant.build)
-                if run.failure or (bound.damage(run.outputs) > self._limits).any():
+                if run.failure or (sample.bound.damage(run.outputs) > limits).any():
                     return None
                 if not self._engine.is_emulator and judge(variant, run.outputs).deviations:
                     return None
                 results.append(run.outputs)
         return results[0]
 
+    def _changed(self, subject: Subject, changes: Sequence[Change]) -> Subject:
+        kept = subject.keeping([*self._keep, *(name for kind, name in changes if kind == "keep")])
+        return kept.marking([name for kind, name in changes if kind == "mark"])
 
-def _remedies(subject: Subject, faults: Sequence[tuple[Finding, Sequence[str]]]) -> Iterator[list[Change]]:
+
+def _remedies(subject: Subject, faults: Sequence[EngineFault]) -> Iterator[list[Change]]:
     """For all faults at once, the least intrusive first."""
     options = [_options(subject, finding, hiding) for finding, hiding in faults]
     if all(options):
@@ -102,23 +139,15 @@ def _options(subject: Subject, finding: Finding, hiding: Sequence[str]) -> list[
     marks: list[list[Change]] = [[("mark", name)] for name in hiding[:3] if name not in graph.outputs]
     if subject.target.format is FP32:
         return marks
-    blamed = [finding.node, *finding.repeats]
-    around = [
+    blamed = {finding.node, *finding.repeats}
+    around = {
         other.name
         for name in blamed
         for step in (parents, children)
         for other in step(graph, graph.node(name))
-    ]
-    sets = (blamed, [*blamed, *finding.nodes], [*blamed, *finding.nodes, *around])
-    keeps: list[list[Change]] = [
-        [("keep", name) for name in nodes] for nodes in dict.fromkeys(graph.in_order(set(s)) for s in sets)
-    ]
-    return marks + keeps
-
-
-def _changed(subject: Subject, changes: Sequence[Change]) -> Subject:
-    kept = subject.keeping(name for kind, name in changes if kind == "keep")
-    return kept.marking([name for kind, name in changes if kind == "mark"])
+    }
+    sets = (blamed, blamed.union(finding.nodes), blamed.union(finding.nodes, around))
+    return marks + [[("keep", name) for name in nodes] for nodes in dict.fromkeys(map(graph.in_order, sets))]
 
 
 def _fixed_model(subject: Subject, metadata: Mapping[str, str]) -> onnx.ModelProto:

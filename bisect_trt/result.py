@@ -133,6 +133,10 @@ class Finding:
     reproducer: Reproducer | None = None
 
     @property
+    def headline(self) -> str:
+        return f"{self.verdict} at {self.node} ({self.op_type})"
+
+    @property
     def model(self) -> onnx.ModelProto | None:
         return self.reproducer.model if self.reproducer else None
 

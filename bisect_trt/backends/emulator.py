@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,13 +15,13 @@ import onnxruntime
 
 from bisect_trt.backends.reference import Program, ReferenceFailure
 from bisect_trt.errors import BuildError
-from bisect_trt.graph.arrays import as_type, derived, rounded
+from bisect_trt.graph.arrays import as_type, derived, stored
 from bisect_trt.graph.cast import widen, with_boundary_casts
 from bisect_trt.graph.load import load_model
 from bisect_trt.graph.model import FLOAT, LOW_TYPES, Body, Graph, Node, TensorType, all_nodes, unused_name
 from bisect_trt.graph.ops import MOVES, PRODUCTS
 from bisect_trt.graph.retype import cast_node
-from bisect_trt.tensors.spec import Tensors
+from bisect_trt.tensors.spec import Array, Tensors
 
 # The relative size of the random noise to put on a node's operand in a given slot. Often 0.
 Noise = Callable[[Node, int], float]
@@ -60,6 +61,10 @@ def emulate(graph: Graph, tf32: bool, noise: Noise | None = None) -> Graph:
     return replace(wide, nodes=nodes, constants=emulation.constants, types=emulation.types)
 
 
+def _as_stored(constant: Array, dtype: np.dtype[Any]) -> Array:
+    return stored(constant, dtype).astype(np.float32)
+
+
 class _Emulation:
     def __init__(self, typed: Graph, wide: Graph, tf32: bool, noise: Noise | None) -> None:
         self._typed, self._tf32, self._noise = typed, tf32, noise
@@ -70,7 +75,9 @@ class _Emulation:
             if typed.dtype(name) in LOW_TYPES:
                 dtype = typed.types[name].numpy
                 if array.dtype != dtype:
-                    self.constants[name] = derived(array, ("rounded", dtype), partial(rounded, array, dtype))
+                    self.constants[name] = derived(
+                        array, ("rounded", dtype), partial(_as_stored, array, dtype)
+                    )
 
     def convert(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
         done: list[Node] = []

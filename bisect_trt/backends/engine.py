@@ -18,7 +18,7 @@ from bisect_trt.backends.reference import ReferenceFailure
 from bisect_trt.backends.tensorrt import supports_weak_typing
 from bisect_trt.backends.worker import BackendRunner
 from bisect_trt.errors import MachineError, NoGpuError
-from bisect_trt.graph.arrays import as_type, derived
+from bisect_trt.graph.arrays import derived, stored
 from bisect_trt.graph.export import to_model
 from bisect_trt.graph.model import Graph
 from bisect_trt.options import Options
@@ -47,6 +47,7 @@ class Engine:
         self._scratch = tempfile.TemporaryDirectory(prefix="bisect-trt-", ignore_cleanup_errors=True)
         self._stored: set[str] = set()
         self._storing = threading.Lock()
+        self._slowest, self._is_probing = 0.0, False
         self.jobs = options.workers
         self.fallback = "no TensorRT is installed" if choice.may_fall_back and not choice.pool else None
 
@@ -83,15 +84,16 @@ class Engine:
                 return Run(failure=Failure("crash", str(error)))
         model = self._serialized(build.graph)
         job = Job(model, self._scratch.name, build.feeds, build.settings, build.keep_fp32, inspect, not fresh)
-        run = self._workers(build.settings).run(job, self._timeout(build.graph), self._stop, fresh)
+        run = self._workers(build.settings).run(job, self._timeout(build.graph, fresh), self._stop, fresh)
+        self._slowest = max(self._slowest, run.seconds)
         if run.log:
             self.tracker.log(run.log)
         return run
 
     def expect_probes(self, settings: Settings) -> None:
         """Start the workers that reducing and verifying will need."""
-        if self._choice.name != "observed":
-            self._workers(settings).warm_up(0 if self.is_emulator else self.jobs, spares=1)
+        self._is_probing = True
+        self._workers(settings).warm_up(0 if self.is_emulator else self.jobs, spares=1)
 
     def digest(self, build: Build) -> str:
         """Equal only for equal engines on equal inputs."""
@@ -138,7 +140,7 @@ class Engine:
         with self._storing:
             if name not in self._stored:
                 try:
-                    Path(self._scratch.name, name).write_bytes(_raw(as_type(array, dtype)))
+                    Path(self._scratch.name, name).write_bytes(_raw(stored(array, dtype)))
                 except OSError as error:
                     self.raise_if_stopped()
                     raise MachineError(
@@ -147,12 +149,16 @@ class Engine:
                 self._stored.add(name)
         return name
 
-    def _timeout(self, graph: Graph) -> float:
+    def _timeout(self, graph: Graph, fresh: bool) -> float:
         if self._options.timeout:
             return self._options.timeout
         megabytes = sum(array.nbytes for array in graph.constants.values()) / 1e6
         # TensorRT proper times its tactics, which takes far longer than any other backend needs.
-        return (30 + len(graph.nodes) / 2 + megabytes) * (10 if self.runtime.name == "tensorrt" else 1)
+        patient = (30 + len(graph.nodes) / 2 + megabytes) * (10 if self.runtime.name == "tensorrt" else 1)
+        # A probe need not be sure of a hang, since verification waits the whole time.
+        return (
+            min(patient, max(patient / 6, 5 * self._slowest)) if self._is_probing and not fresh else patient
+        )
 
 
 def _digest(array: Array, dtype: np.dtype[Any]) -> str:

@@ -6,8 +6,10 @@ import os
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 import cloudpickle
@@ -61,8 +63,13 @@ class _Worker:
         except OSError:
             self.kill()
             raise MachineError("A worker died while it was idle.") from None
+        started = time.perf_counter()
         answer = self._answer(timeout)
-        run = Run(failure=answer) if isinstance(answer, Failure) else cast(Run, answer)
+        run = (
+            Run(failure=answer)
+            if isinstance(answer, Failure)
+            else replace(answer, seconds=time.perf_counter() - started)
+        )
         if run.failure and run.failure.verdict != "build_failure":
             self.kill()
         return run

@@ -54,6 +54,7 @@ class Run:
     # By the engine's own tensor names, as in Layer.outputs.
     debug_tensors: Tensors = field(default_factory=dict)
     log: str = ""
+    seconds: float = 0
 
 
 class Runner(Protocol):

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from importlib import import_module
 from multiprocessing.connection import Connection
 
 import cloudpickle
@@ -20,6 +21,8 @@ class BackendRunner:
         self._backend, self._runtime = backend, runtime
 
     def start(self) -> Runtime:
+        # Now, so that it does not count towards the first job's time.
+        import_module("onnx")
         return self._runtime
 
     def run(self, job: Job) -> Run:

@@ -1,11 +1,22 @@
 """How far an output may move before rounding counts as a fault."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_trt.diagnose.compare import as_numbers, distance, has_new_nonfinite, is_float
-from bisect_trt.result import Tolerance
+from bisect_trt.diagnose.compare import (
+    MASK_SIZE,
+    allowance,
+    as_numbers,
+    describe,
+    distance,
+    has_new_nonfinite,
+    is_float,
+    outside,
+    rms,
+)
+from bisect_trt.result import Mismatch, Tolerance
 from bisect_trt.tensors.spec import Array, Tensors
 
 # A healthy ResNet-50 in bf16 is off by 0.07, and angles that lose their position by 0.17 or more.
@@ -22,6 +33,23 @@ class Bound:
     def damage(self, outputs: Tensors) -> Array:
         """Each output's error as a multiple of the bound."""
         return np.array([self._damage(outputs.get(name), wanted) for name, wanted in self.expected.items()])
+
+    @np.errstate(all="ignore")
+    def worst_output(self, outputs: Tensors, among: Container[str]) -> Mismatch | None:
+        """How the output that is furthest past the bound is wrong."""
+        damage = dict(zip(self.expected, self.damage(outputs), strict=True))
+        past = [name for name in outputs if name in among and damage.get(name, 0) > 1]
+        if not past:
+            return None
+        name = max(past, key=damage.__getitem__)
+        actual, expected = outputs[name], self.expected[name]
+        if actual.shape != expected.shape or expected.dtype.kind in "OSU":
+            return None
+        own = self.tolerance
+        allowed = (
+            own.atol + own.rtol * np.abs(as_numbers(expected)) if own else allowance(expected, OUTPUT_BOUND)
+        )
+        return describe(name, actual, expected, outside(actual, expected, allowed))
 
     @np.errstate(all="ignore")
     def _damage(self, actual: Array | None, expected: Array) -> float:
@@ -42,11 +70,7 @@ def tolerance_for(expected: Array, results: list[Array], rtol: float) -> Toleran
     if not is_float(expected):
         gaps = (distance(result, expected).max_abs for result in results)
         return Tolerance(max((gap for gap in gaps if gap < np.inf), default=0), 0)
-    atol = (
-        rtol * 1e-3 * float(np.abs(wanted[np.abs(wanted) < 1e30]).mean())
-        if np.any(np.abs(wanted) < 1e30)
-        else 0
-    )
+    atol = rtol * 1e-3 * rms(wanted[np.abs(wanted) < MASK_SIZE])
     for result in results:
         if result.shape == expected.shape:
             spare = 3 * np.abs(as_numbers(result) - wanted) - rtol * np.abs(wanted)

@@ -87,6 +87,18 @@ def distance(actual: Array | None, expected: Array) -> Distance:
     return Distance(rms(errors) / scale, float((errors / (sizes + scale)).max()), largest)
 
 
+def allowance(expected: Array, size: float) -> Array:
+    """For each element, an error that some element exceeds if the distance's size exceeds `size`."""
+    sizes = np.abs(as_numbers(expected))
+    return np.asarray(is_float(expected) * size / 2 * (sizes + rms(sizes[sizes < MASK_SIZE])))
+
+
+@np.errstate(all="ignore")
+def outside(actual: Array, expected: Array, allowed: Array) -> Array:
+    wanted = as_numbers(expected)
+    return np.asarray(np.isfinite(wanted) & ~(np.abs(as_numbers(actual) - wanted) <= allowed))
+
+
 def has_new_nonfinite(actual: Array, expected: Array) -> bool:
     if not is_float(expected) or actual.shape != expected.shape:
         return False

@@ -9,7 +9,8 @@ from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.protocol import Run
 from bisect_trt.diagnose.bound import Bound
 from bisect_trt.diagnose.compare import is_float
-from bisect_trt.diagnose.delta import in_background, in_parallel
+from bisect_trt.diagnose.delta import in_background
+from bisect_trt.diagnose.formats import FP32, TF32_UNIT
 from bisect_trt.diagnose.judge import Deviation, judge
 from bisect_trt.diagnose.marked import Inside, look_inside
 from bisect_trt.diagnose.subject import Subject
@@ -20,7 +21,7 @@ from bisect_trt.tensors.spec import Tensors
 # Some faults come and go, so an engine that is quick to build is built again until one of these runs out.
 _REPEATS = 8
 _REPEAT_SECONDS = 1.0
-_QUICK_SECONDS = 3.0
+_QUICK_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,14 @@ class Examination:
     run: Run
     deviations: list[Deviation] = field(default_factory=list)
     inside: Inside = field(default_factory=Inside)
+    # Where TensorRT went wrong, the same engine with its layers and debug tensors.
+    inspected: Run = field(default_factory=Run)
+
+    @property
+    def is_slightly_off(self) -> bool:
+        """By no more than TF32 could be where fp32 was expected."""
+        deviations = (*self.deviations, *self.inside.deviations)
+        return bool(deviations) and all(found.excess < 4 * TF32_UNIT / FP32.unit for found in deviations)
 
     @property
     def is_miscompiled(self) -> bool:
@@ -43,28 +52,29 @@ def examine(subject: Subject, bound: Bound, engine: Engine) -> Examination:
         engine.tracker.count_probe()
         surveyed = survey(subject)
         return Examination(subject, bound, surveyed, Run(surveyed.outputs))
-    started = time.perf_counter()
     unmarked = in_background(lambda: engine.run(subject.build))
     inside = in_background(lambda: look_inside(subject, engine, unmarked))
     surveyed = survey(subject)
     run = unmarked.result()
-    is_quick = time.perf_counter() - started < _QUICK_SECONDS
     if run.failure:
         return Examination(subject, bound, surveyed, run)
     deviations = judge(subject, run.outputs).deviations
-    if is_quick and not deviations:
+    if run.seconds < _QUICK_SECONDS and not deviations:
         run, deviations = _repeat(subject, engine, run)
-    return Examination(subject, bound, surveyed, run, deviations, inside.result())
+    inspected = Run()
+    if engine.runtime.is_tensorrt and (deviations or inside.result().deviations):
+        inspected = engine.run(subject.build, inspect=True)
+    return Examination(subject, bound, surveyed, run, deviations, inside.result(), inspected)
 
 
 def _repeat(subject: Subject, engine: Engine, right: Run) -> tuple[Run, list[Deviation]]:
     deadline = time.perf_counter() + _REPEAT_SECONDS
-    for done in range(0, _REPEATS, engine.jobs):
-        for run in in_parallel(engine.run, [subject.build] * min(engine.jobs, _REPEATS - done), engine.jobs):
-            is_same = all(np.array_equal(array, right.outputs[name]) for name, array in run.outputs.items())
-            deviations = [] if is_same else judge(subject, run.outputs).deviations
-            if run.failure or deviations:
-                return run, deviations
+    for _ in range(_REPEATS):
+        run = engine.run(subject.build)
+        is_same = all(np.array_equal(array, right.outputs[name]) for name, array in run.outputs.items())
+        deviations = [] if is_same else judge(subject, run.outputs).deviations
+        if run.failure or deviations:
+            return run, deviations
         if time.perf_counter() > deadline:
             break
     return right, []

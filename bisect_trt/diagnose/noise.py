@@ -17,7 +17,7 @@ from bisect_trt.graph.model import FLOAT_TYPES, Node, all_nodes
 from bisect_trt.graph.ops import EXACT, MEASURES, MOVES, PRODUCTS, SUMS, shape_slots
 from bisect_trt.tensors.spec import Array, Tensors
 
-# Engines keep fp16 partial sums in fp16. They have no such mode for bf16, but may round when they split a sum.
+# Engines keep fp16 partial sums in fp16. In bf16 they round only where they split a sum.
 _SUM_NOISE = {"fp16": 4, "bf16": 1.5, "fp32": 1}
 
 

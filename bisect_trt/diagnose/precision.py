@@ -1,6 +1,6 @@
 """Finds the nodes at which a format loses what the outputs need, by keeping nodes in fp32."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from bisect_trt.backends.emulator import emulate
+from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.reference import ReferenceFailure
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound
 from bisect_trt.diagnose.causes import Loss, name_loss
@@ -15,11 +16,11 @@ from bisect_trt.diagnose.compare import distance, is_float, magnitudes
 from bisect_trt.diagnose.delta import drop_chunks, first
 from bisect_trt.diagnose.replay import Replay, groups, with_operands
 from bisect_trt.diagnose.subject import Subject
-from bisect_trt.diagnose.survey import Survey
+from bisect_trt.diagnose.survey import Survey, emulated_outputs
 from bisect_trt.graph.cut import children, parents, rings
 from bisect_trt.graph.model import LOW_TYPES, Graph, Node
 from bisect_trt.graph.ops import STEPS, is_random
-from bisect_trt.tensors.spec import Array, Tensors
+from bisect_trt.tensors.spec import Array
 
 # A node amplifies error if rounding just its operands and result moves the result by this many units.
 AMPLIFICATION = 8
@@ -27,9 +28,6 @@ AMPLIFICATION = 8
 _REACH = 2
 # A cure is done when the error is down to this, or to AMPLIFICATION units.
 _CURED = 0.01
-
-# Runs a subject and returns its outputs.
-Runner = Callable[[Subject], Tensors]
 
 
 @dataclass(frozen=True)
@@ -45,9 +43,9 @@ class PrecisionFaults:
 
 
 def find_precision_faults(
-    subject: Subject, survey: Survey, bound: Bound, damage: Array, run: Runner, jobs: int
+    subject: Subject, survey: Survey, bound: Bound, damage: Array, engine: Engine, on_engine: bool = False
 ) -> PrecisionFaults | None:
-    """`damage` is that of `run` on the subject as it is. None means that the error builds up evenly."""
+    """`damage` is the subject's own, on the emulator or the engine. None means no one node is at fault."""
     graph = subject.graph
     own_errors = _own_errors(subject)
     amplifiers = {
@@ -61,7 +59,9 @@ def find_precision_faults(
         return None
 
     def damage_keeping(nodes: Iterable[str]) -> Array:
-        return bound.damage(run(subject.keeping(nodes)))
+        engine.raise_if_stopped()
+        kept = subject.keeping(nodes)
+        return bound.damage(engine.run(kept.build).outputs if on_engine else emulated_outputs(kept))
 
     damaged = damage > 1
     good = 0.5 if bound.tolerance else max(_CURED, AMPLIFICATION * subject.target.format.unit) / OUTPUT_BOUND
@@ -88,7 +88,7 @@ def find_precision_faults(
     )
 
     def accept_first(candidates: Iterable[list[str]]) -> list[str] | None:
-        found = first(lambda nodes: (damage_keeping(nodes) <= limits).all(), candidates, jobs)
+        found = first(lambda nodes: (damage_keeping(nodes) <= limits).all(), candidates, engine.jobs)
         return found[0] if found else None
 
     # Nodes that amplify least are the likeliest to be spared.

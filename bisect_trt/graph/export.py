@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.arrays import stored
 from bisect_trt.graph.model import Graph, Node, TensorType
 from bisect_trt.tensors.spec import Array
 
@@ -58,7 +58,7 @@ def value_info(name: str, kind: TensorType | None) -> onnx.ValueInfoProto:
 
 
 def _tensor(graph: Graph, name: str) -> onnx.TensorProto:
-    return numpy_helper.from_array(as_type(graph.constants[name], graph.types[name].numpy), name)
+    return numpy_helper.from_array(stored(graph.constants[name], graph.types[name].numpy), name)
 
 
 def _without_constants(

@@ -6,9 +6,9 @@ from bisect_trt.graph.model import Graph, Node, all_nodes
 
 # These copy or pick elements, so they round nothing.
 MOVES = frozenset(
-    """Abs CenterCropPad Clip Compress Concat DepthToSpace Dropout Expand Flatten Gather GatherElements GatherND
-    GlobalMaxPool Identity Max MaxPool Min Neg Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Slice
-    SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
+    """Abs CenterCropPad Clip Compress Concat DepthToSpace Dropout Expand Flatten Gather GatherElements
+    GatherND GlobalMaxPool Identity Max MaxPool Min Neg Pad ReduceMax ReduceMin Relu Reshape ReverseSequence
+    Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
 )
 # TF32 rounds the operands of these.
 PRODUCTS = frozenset(
@@ -21,8 +21,8 @@ SUMS = PRODUCTS | frozenset(
 )
 # Where operands and result fit the type, any way to compute these gives the same result.
 EXACT = MOVES | frozenset(
-    """Add Cast CastLike Ceil ConstantOfShape Conv ConvTranspose CumSum Einsum Floor Gemm MatMul Mul OneHot Range
-    ReduceSum Round ScatterElements ScatterND Sign Sub Sum""".split()  # noqa: SIM905
+    """Add Cast CastLike Ceil ConstantOfShape Conv ConvTranspose CumSum Einsum Floor Gemm MatMul Mul OneHot
+    Range ReduceSum Round ScatterElements ScatterND Sign Sub Sum""".split()  # noqa: SIM905
 )
 # The smallest change of an operand can move their float result by a whole step.
 STEPS = frozenset({"Ceil", "Floor", "Hardmax", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"})

@@ -8,7 +8,7 @@ from functools import cache
 import onnx
 from onnx import helper, numpy_helper
 
-from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.arrays import stored
 from bisect_trt.graph.model import (
     BFLOAT16,
     FLOAT,
@@ -186,6 +186,6 @@ def _with_result_type(node: Node, dtype: int) -> Node:
     attribute = "output_dtype" if node.attribute("output_dtype") else _TYPE_ATTRIBUTES.get(node.op)
     if attribute == "value":
         value = node.attribute("value") or helper.make_tensor("", FLOAT, [1], [0])
-        array = as_type(numpy_helper.to_array(value), helper.tensor_dtype_to_np_dtype(dtype))
+        array = stored(numpy_helper.to_array(value), helper.tensor_dtype_to_np_dtype(dtype))
         return node.with_attributes(value=numpy_helper.from_array(array))
     return node.with_attributes(**{attribute: dtype}) if attribute else node

@@ -110,7 +110,7 @@ def _mapped(array: Array, sizes: Mapping[int, int]) -> Array:
 
 
 def _open_shape(graph: Graph, reshape: Node, sizes: Mapping[int, int]) -> Array:
-    """The new target shape. If it merges or splits a shrunken axis, its longest other axis takes up the rest."""
+    """The new shape. If it merges or splits a shrunken axis, its longest other axis takes up the rest."""
     before, after = (
         np.array(graph.types[name].shape, np.int64) for name in (reshape.inputs[0], reshape.writes[0])
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bisect_trt.backends.protocol import Failure, Run
-from bisect_trt.diagnose.compare import MASK_SIZE, as_numbers, distance, is_float, magnitudes, rms
+from bisect_trt.diagnose.compare import allowance, distance, magnitudes, outside
 from bisect_trt.diagnose.judge import Deviation, judge
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import emulated_outputs
@@ -121,11 +121,10 @@ class LostPrecision(Fault):
     @np.errstate(all="ignore")
     def evidence(self, subject: Subject, run: Run) -> Evidence | None:
         for name, expected in subject.reference.fetch(run.outputs.keys() & self.marks).items():
-            actual, wanted = run.outputs[name], as_numbers(expected)
+            actual = run.outputs[name]
             if actual.shape == expected.shape and distance(actual, expected).size > self.threshold:
-                ordinary = np.abs(wanted) < MASK_SIZE
-                allowed = is_float(expected) * self.threshold / 2 * (np.abs(wanted) + rms(wanted[ordinary]))
-                wrong = ordinary & ~(np.abs(as_numbers(actual) - wanted) <= allowed)
+                allowed = allowance(expected, self.threshold)
+                wrong = outside(actual, expected, allowed)
                 return Evidence(
                     run, Deviation(name, self.cause, actual, expected, wrong=wrong, allowed=allowed)
                 )

@@ -1,5 +1,6 @@
 """The summary of a result, on one screen."""
 
+import io
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +39,12 @@ def print_summary(result: Result, folder: Path | None, console: Console | None =
             lines.append(Text.assemble((label.ljust(_INDENT), "bold"), line))
     # Soft wrapping leaves long lines to the terminal, so that they can be copied whole.
     console.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def summary_text(result: Result) -> str:
+    text = io.StringIO()
+    print_summary(result, None, Console(file=text, width=_WIDEST, force_jupyter=False, color_system=None))
+    return text.getvalue().rstrip()
 
 
 def _lines(fact: Fact, width: int) -> Iterator[Text]:

@@ -12,7 +12,9 @@ from bisect_trt.diagnose.formats import FP32, TF32_UNIT
 from bisect_trt.diagnose.yardstick import MARGIN
 from bisect_trt.graph.cast import left_in_fp32
 from bisect_trt.graph.ops import is_random
-from bisect_trt.result import OutputRow, TensorRow
+from bisect_trt.result import Cure, OutputRow, TensorRow
+from bisect_trt.steps.intake import Intake
+from bisect_trt.steps.locate import Located
 
 # Two fp32 implementations differ by about 2e-5, and TF32 adds ten times that.
 _BEYOND_FP32 = 5e-5
@@ -55,13 +57,24 @@ def nodes_left_in_fp32(examination: Examination) -> dict[str, str]:
     return left_in_fp32(subject.graph, subject.typed, target.format.dtype, reasons)
 
 
+def run_notes(intake: Intake, located: Located, cure: Cure | None) -> Iterator[str]:
+    if intake.inputs_made_up:
+        yield "The inputs were made up. Real ones may reach values that these do not."
+    if intake.observed and located.precision and (kept := located.precision.keep_fp32):
+        yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept)}."
+    if cure and cure.keep_fp32 and located.examination.subject.target.is_weak:
+        yield "With weak typing the cure lies in the build options, and fixed.onnx is still fp32."
+    if intake.is_from_torch and not intake.observed:
+        yield "Torch-TensorRT's own converters were not exercised. To judge its outputs, pass observed=."
+
+
 def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
     subject, bound, inside = examination.subject, examination.bound, examination.inside
     graph, held = subject.graph, subject.target.format
     if random := [node.name for node in graph.nodes if is_random(node, graph)]:
-        yield f"Random nodes are not blamed, and outputs that depend on them are not compared: {_few(random)}."
+        yield f"Random nodes are not blamed, and outputs computed from them are not compared: {_few(random)}."
     if varying := [name for name in inside.unseen if name not in subject.static]:
-        yield f"No engine could be built that returns {_few(varying)}, so these were judged only through later tensors."
+        yield f"No engine would return {_few(varying)}, so these were judged only through later tensors."
     if spoiled := [
         name for name, array in bound.expected.items() if is_float(array) and not np.isfinite(array).all()
     ]:
@@ -76,9 +89,9 @@ def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
             if too_large
             else ""
         )
-        yield f"Risk: rounding after every node spoils the outputs. This engine avoids that, and another may not.{where}"
+        yield f"Risk: rounding after every node spoils the outputs, so another engine may be wrong.{where}"
     elif (actual > 1).any():
-        yield "An output is far off, but no one node causes it: the error builds up evenly, or a near tie flips."
+        yield "An output is far off, but no one node is at fault: error builds up, or a near tie flips."
     error = max(
         distance(examination.run.outputs.get(name), array).error for name, array in bound.expected.items()
     )
@@ -86,7 +99,7 @@ def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
         distance(examination.survey.outputs.get(name), array).error for name, array in bound.expected.items()
     )
     if held is FP32 and subject.target.settings.tf32 and min(error, predicted) > _BEYOND_FP32:
-        yield f"TF32 explains the gap: the outputs are off by {error:.2g}, and its rounding alone gives {predicted:.2g}."
+        yield f"TF32 explains the gap: the error is {error:.2g}, and TF32 alone gives {predicted:.2g}."
 
 
 def _few(names: Sequence[str]) -> str:

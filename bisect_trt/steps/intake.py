@@ -46,6 +46,7 @@ class Intake:
     options: Options
     engine: Engine
     inputs_made_up: bool
+    is_from_torch: bool
 
     def subject(self, feeds: Tensors, precision: Precision | None) -> Subject:
         graph = raise_opset(self.model.fitted(feeds), _OLDEST_OPSET)
@@ -91,7 +92,8 @@ class Intake:
 
 def take_in(source: Any, inputs: Any, options: Options, engine: Engine) -> Intake:
     # A torch module, told without importing torch.
-    if hasattr(source, "named_modules"):
+    is_module = hasattr(source, "named_modules")
+    if is_module:
         name = type(source).__name__
         source, inputs = export_module(source, inputs)
         model = replace(load_model(source), name=name)
@@ -115,7 +117,9 @@ def take_in(source: Any, inputs: Any, options: Options, engine: Engine) -> Intak
                 f"No observed tensor has the name of one in the model, such as {model.graph.outputs[0]!r}."
             )
     original = None if options.reference is None else load_model(options.reference)
-    return Intake(model, samples, observed, original, options, engine, inputs is None and any(samples))
+    return Intake(
+        model, samples, observed, original, options, engine, inputs is None and any(samples), is_module
+    )
 
 
 def _matching(graph: Graph, pattern: str) -> list[str]:

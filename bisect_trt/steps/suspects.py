@@ -34,6 +34,10 @@ class Suspect:
     def is_located(self) -> bool:
         return any(fault.nodes for fault in self.faults)
 
+    @property
+    def upstream(self) -> set[str]:
+        return {node.name for node in ancestors(self.wholes[0].graph, [self.finding.tensor])}
+
 
 def failed(subject: Subject, failure: Failure) -> Suspect:
     graph, built = subject.graph, subject.build.graph
@@ -76,7 +80,10 @@ def hidden(subject: Subject, deviations: Sequence[Deviation], was_marked: bool) 
     return Suspect(miscompiled(subject, first, "unmarked" if was_marked else "always"), [fault], [subject])
 
 
-def imprecise(subject: Subject, losses: Sequence[Loss], own_errors: dict[str, float]) -> Iterator[Suspect]:
+def imprecise(
+    examination: Examination, losses: Sequence[Loss], own_errors: dict[str, float]
+) -> Iterator[Suspect]:
+    subject = examination.subject
     graph = subject.graph
 
     def pattern(loss: Loss) -> tuple[str, ...]:
@@ -90,13 +97,13 @@ def imprecise(subject: Subject, losses: Sequence[Loss], own_errors: dict[str, fl
         fault = LostPrecision(
             cause=loss.cause,
             threshold=min(OUTPUT_BOUND, own_errors.get(symptom.name, 0) / 2),
-            nodes=graph.in_order({source.name, symptom.name}),
+            nodes=graph.in_order(between(graph, source.name, symptom.name)),
             marks=tuple(name for name in symptom.writes if name in subject.reference.types),
         )
         faults = [fault, replace(fault, spared_inputs=graph.inputs)] if fault.threshold else []
-        hints = [between(graph, source.name, symptom.name), loss.nodes]
-        finding = replace(finding, repeats=tuple(other.source for other in others))
-        yield Suspect(finding, faults, [subject.marking(fault.marks)], hints)
+        mismatch = examination.bound.worst_output(examination.run.outputs, downstream(graph, source.writes))
+        finding = replace(finding, repeats=tuple(other.source for other in others), mismatch=mismatch)
+        yield Suspect(finding, faults, [subject.marking(fault.marks)], [loss.nodes])
 
 
 def unexplained(
@@ -126,12 +133,9 @@ def explain(deviation: Deviation) -> str:
     if deviation.cause == "inf_or_nan":
         return f"{name} holds inf or NaN where rounding leaves it finite."
     times = f"{deviation.excess:,.0f}" if deviation.excess >= 10 else f"{deviation.excess:.1f}"
-    by = (
-        f"by up to {times} times what rounding allows"
-        if deviation.excess < 1e6
-        else "where rounding changes nothing"
-    )
-    return f"{name} is off {by}."
+    if deviation.excess >= 1e6:
+        return f"{name} is wrong, and rounding cannot be the cause."
+    return f"{name} is off by up to {times} times what rounding allows."
 
 
 def _wrong(

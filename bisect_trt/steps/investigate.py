@@ -16,7 +16,7 @@ from bisect_trt.reduce.search import Search
 from bisect_trt.reduce.shrink import settle, shrink, start
 from bisect_trt.reduce.verify import Verification, verify
 from bisect_trt.result import Finding
-from bisect_trt.suspects import Suspect
+from bisect_trt.steps.suspects import Suspect
 
 
 @dataclass(frozen=True)

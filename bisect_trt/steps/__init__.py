@@ -1,0 +1,1 @@
+"""The steps that the pipeline calls, one file each."""

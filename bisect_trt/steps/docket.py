@@ -1,0 +1,97 @@
+"""The faults of one run. Reducing one can show that another is the same, or that there is one more."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bisect_trt.backends.engine import Engine
+from bisect_trt.diagnose.delta import first, in_background
+from bisect_trt.diagnose.judge import Deviation, judge
+from bisect_trt.diagnose.layers import first_wrong_layer, layer_of
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.options import Options
+from bisect_trt.reduce.nodes import with_nodes
+from bisect_trt.reduce.probes import ProbeLog
+from bisect_trt.result import Finding
+from bisect_trt.steps import suspects
+from bisect_trt.steps.investigate import Investigation, investigate
+from bisect_trt.steps.locate import Located
+from bisect_trt.steps.suspects import Suspect
+
+# Further faults are reported too, but without a reproducer.
+_MOST_REDUCED = 8
+
+
+class Docket:
+    def __init__(self, located: Located, engine: Engine, options: Options) -> None:
+        self._located, self._engine, self._anonymize = located, engine, options.anonymize
+        self._examination = located.examination
+        self._log = ProbeLog(options.resume)
+        self._waiting = list(located.suspects)
+        self._done: list[Investigation] = []
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Whole at any moment, so that a run can be stopped."""
+        layers = self._examination.inspected.layers
+        found = [each.finding for each in self._done] + [each.finding for each in self._waiting]
+        return [replace(f, layer=layer.name) if (layer := layer_of(f.node, layers)) else f for f in found]
+
+    @property
+    def engine_faults(self) -> list[tuple[Finding, Sequence[str]]]:
+        """Each with the tensors whose marking made it go."""
+        hiding = {done.finding.node: done.hiding for done in self._done}
+        return [
+            (found, hiding.get(found.node, ())) for found in self.findings if found.verdict != "precision"
+        ]
+
+    def reduce_all(self) -> None:
+        examination = self._examination
+        # A precision fault blinds the judge to all that follows it, so the cured model is judged again.
+        rejudged = in_background(self._judge_cured)
+        if layer := first_wrong_layer(examination.subject, examination.survey, examination.inspected):
+            nodes = [name for name in layer.nodes if name in examination.subject.graph.position]
+            self._waiting = [
+                each if each.is_located else replace(each, hints=[nodes]) for each in self._waiting
+            ]
+        self._reduce_waiting(examination.subject, examination.deviations)
+        self._reduce_waiting(*rejudged.result())
+
+    def _reduce_waiting(self, subject: Subject, wrong_outputs: Sequence[Deviation]) -> None:
+        while len(self._done) < _MOST_REDUCED:
+            if not self._waiting:
+                wrong = [deviation.tensor for deviation in self._examination.inside.deviations]
+                wrong += (finding.tensor for finding in self.findings if finding.verdict == "miscompile")
+                if not (unexplained := suspects.unexplained(subject, wrong_outputs, wrong)):
+                    return
+                self._waiting.append(suspects.hidden(subject, unexplained, was_marked=True))
+            suspect = self._waiting[0]
+            if not self._is_aftereffect(suspect):
+                self._done.append(investigate(suspect, self._engine, self._log, self._anonymize))
+                if not suspect.is_located and self._done[-1].finding.reproducer:
+                    self._engine.tracker.news(self._done[-1].finding.headline)
+            del self._waiting[0]
+            self._engine.raise_if_stopped()
+
+    def _is_aftereffect(self, suspect: Suspect) -> bool:
+        """Engines compute some tensors twice, so an operand that looks right can pass on an error."""
+        earlier = {done.finding.node for done in self._done if done.finding.verdict == "miscompile"}
+        if suspect.finding.verdict != "miscompile" or not suspect.is_located or suspect.finding.repeats:
+            return False
+        whole, fault = suspect.wholes[-1], suspect.faults[0]
+        if not earlier or earlier.isdisjoint(suspect.upstream):
+            return False
+
+        def shows(nodes: Sequence[str]) -> bool:
+            part = with_nodes(whole, fault, nodes)
+            return not part or bool(fault.evidence(part, self._engine.run(part.build)))
+
+        return not first(
+            shows, [[], [name for name in whole.node_names if name not in earlier]], self._engine.jobs
+        )
+
+    def _judge_cured(self) -> tuple[Subject, list[Deviation]]:
+        precision = self._located.precision
+        cured = self._examination.subject.keeping(precision.keep_fp32 if precision else ())
+        if not precision or self._engine.is_emulator:
+            return cured, []
+        return cured, judge(cured, self._engine.run(cured.build).outputs).deviations

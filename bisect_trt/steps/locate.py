@@ -1,0 +1,135 @@
+"""Steps 3 to 5: runs and judges every sample, and says where the first that fails goes wrong."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bisect_trt.backends.engine import Engine
+from bisect_trt.diagnose.bound import Bound
+from bisect_trt.diagnose.causes import first_nonfinite
+from bisect_trt.diagnose.examine import Examination, examine, examine_observed
+from bisect_trt.diagnose.formats import FP16, FP32
+from bisect_trt.diagnose.judge import judge
+from bisect_trt.diagnose.precision import PrecisionFaults, find_precision_faults
+from bisect_trt.diagnose.subject import Subject
+from bisect_trt.diagnose.survey import emulated_outputs
+from bisect_trt.errors import BisectError, InputError
+from bisect_trt.settings import Precision
+from bisect_trt.steps import suspects
+from bisect_trt.steps.intake import Intake
+from bisect_trt.steps.suspects import Suspect
+
+
+@dataclass(frozen=True)
+class Located:
+    examinations: list[Examination]
+    # The sample that is looked into, and its faults.
+    sample: int = 0
+    suspects: list[Suspect] = field(default_factory=list)
+    precision: PrecisionFaults | None = None
+
+    @property
+    def examination(self) -> Examination:
+        return self.examinations[self.sample]
+
+    @property
+    def failing_first(self) -> list[Examination]:
+        return sorted(self.examinations, key=lambda examination: examination is not self.examination)
+
+
+def examine_samples(intake: Intake) -> Located:
+    examinations = []
+    for index, feeds in enumerate(intake.samples):
+        subject = intake.subject(feeds, intake.options.precision)
+        intake.engine.tracker.begin("run")
+        examinations.append(_examine(intake, index, subject, intake.bound(subject, feeds)))
+    intake.engine.tracker.begin("locate")
+    for sample in sorted(range(len(examinations)), key=lambda at: not examinations[at].is_miscompiled):
+        located = _locate(intake, Located(examinations, sample))
+        if located.suspects:
+            return located
+    return Located(examinations)
+
+
+def _examine(intake: Intake, index: int, subject: Subject, bound: Bound) -> Examination:
+    def examined(subject: Subject) -> Examination:
+        if intake.observed:
+            return examine_observed(subject, bound, intake.observed[index])
+        return examine(subject, bound, intake.engine)
+
+    examination, target = examined(subject), subject.target
+    # Only TensorRT can be told to turn TF32 off. Anything else may have it on.
+    may_have_tf32 = not (target.settings.tf32 or intake.engine.runtime.is_tensorrt)
+    if may_have_tf32 and examination.is_slightly_off:
+        with_tf32 = examined(
+            replace(subject, target=replace(target, settings=replace(target.settings, tf32=True)))
+        )
+        return examination if with_tf32.is_miscompiled else with_tf32
+    return examination
+
+
+def _locate(intake: Intake, located: Located) -> Located:
+    examination, engine = located.examination, intake.engine
+    subject = examination.subject
+    if examination.run.failure:
+        return replace(located, suspects=[suspects.failed(subject, examination.run.failure)])
+    found = _announced(engine, list(suspects.located(examination)))
+    wrong = [deviation.tensor for deviation in examination.inside.deviations]
+    if unexplained := suspects.unexplained(subject, examination.deviations, wrong):
+        found.append(suspects.hidden(subject, unexplained, was_marked=bool(examination.inside.errors)))
+    if loss := first_nonfinite(subject):
+        if subject.target.is_typed and not intake.original:
+            return replace(located, suspects=found + list(suspects.imprecise(examination, [loss], {})))
+        floats = (array for array in examination.bound.expected.values() if array.dtype.kind not in "OSU")
+        if not any(np.isfinite(array).any() for array in floats):
+            raise InputError(
+                f"Even in fp32 the model gives only inf or NaN, starting at node {loss.source!r}."
+            )
+    precision = _precision_faults(intake, examination)
+    if precision:
+        found += _announced(
+            engine, list(suspects.imprecise(examination, precision.losses, precision.own_errors))
+        )
+    return replace(located, suspects=found, precision=precision)
+
+
+def _precision_faults(intake: Intake, examination: Examination) -> PrecisionFaults | None:
+    """The engine's outputs decide whether there is a fault, and the emulator decides its kind."""
+    subject, bound, engine = examination.subject, examination.bound, intake.engine
+    actual, emulated = bound.damage(examination.run.outputs), bound.damage(examination.survey.outputs)
+    if ((actual > 1) & (emulated > 1)).any():
+        if not intake.observed:
+            engine.expect_probes(subject.target.settings)
+        return find_precision_faults(
+            subject, examination.survey, bound, np.where(actual > 1, emulated, 0), engine
+        )
+    if (actual > 1).any() and not examination.is_miscompiled:
+        return find_precision_faults(
+            subject, examination.survey, bound, actual, engine, on_engine=not intake.observed
+        )
+    return None
+
+
+def _announced(engine: Engine, found: list[Suspect]) -> list[Suspect]:
+    for suspect in found:
+        engine.tracker.news(suspect.finding.headline)
+    return found
+
+
+def other_type_notes(intake: Intake, located: Located) -> list[str]:
+    """Says so if the other 16-bit type has no precision fault."""
+    target = located.examination.subject.target
+    if not located.precision or target.is_typed or target.format is FP32:
+        return []
+    other: Precision = "bf16" if target.format is FP16 else "fp16"
+    for feeds, examination in zip(intake.samples, located.examinations, strict=True):
+        try:
+            subject = intake.subject(feeds, other)
+            if (examination.bound.damage(emulated_outputs(subject)) > 1).any():
+                return []
+            outputs = intake.engine.run(subject.build).outputs
+        except BisectError:  # Such as a GPU without bf16.
+            return []
+        if (examination.bound.damage(outputs) > 1).any() or judge(subject, outputs).deviations:
+            return []
+    return [f"In {other} the outputs are healthy, with no cure needed."]

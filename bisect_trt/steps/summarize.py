@@ -1,0 +1,56 @@
+"""Step 8: puts all that a run learned into a Result."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bisect_trt.diagnose.formats import BF16, FP16
+from bisect_trt.result import Cure, Finding, Result, Verdict
+from bisect_trt.steps import remarks
+from bisect_trt.steps.intake import Intake
+from bisect_trt.steps.locate import Located
+
+
+def summarize(
+    intake: Intake, located: Located, found: Sequence[Finding], cure: Cure | None, notes: Sequence[str]
+) -> Result:
+    engine, examination = intake.engine, located.examination
+    graph, target = examination.subject.graph, examination.subject.target
+    findings = [replace(finding, module=intake.model.modules.get(finding.node)) for finding in found]
+    findings.sort(key=lambda finding: graph.position[finding.node])
+    # An engine's own fault outranks one of the format.
+    verdicts: list[Verdict] = sorted(
+        (finding.verdict for finding in findings), key=lambda v: v == "precision"
+    )
+    all_notes = (
+        *remarks.run_notes(intake, located, cure),
+        *notes,
+        *remarks.notes(examination, bool(findings)),
+    )
+    outputs = tuple(remarks.output_rows(located.examinations, bool(findings)))
+    tensors = tuple(remarks.tensor_rows(examination))
+    engine.tracker.begin("done")
+    return Result(
+        verdict=verdicts[0] if verdicts else "untested" if engine.fallback else "healthy",
+        name=intake.model.name,
+        precision="fp16"
+        if target.format is FP16
+        else "bf16"
+        if target.format is BF16
+        else intake.options.precision or "fp32",
+        runtime=engine.runtime,
+        settings=target.settings,
+        node_count=len(graph.nodes),
+        findings=tuple(findings),
+        cure=cure,
+        outputs=outputs,
+        tensors=tensors,
+        left_in_fp32=remarks.nodes_left_in_fp32(examination),
+        notes=all_notes,
+        samples=len(located.examinations),
+        sample=located.sample,
+        fallback=engine.fallback,
+        stopped=engine.is_stopped,
+        include_data=intake.options.include_data,
+        probes=engine.tracker.probes,
+        seconds={step: round(seconds, 3) for step, seconds in engine.tracker.seconds.items()},
+    )
