@@ -13,7 +13,7 @@ from bisect_trt.reduce.search import Search
 def with_nodes(
     subject: Subject, fault: Fault, names: Collection[str], frontier: bool = False
 ) -> Subject | None:
-    """With `frontier`, a tensor that a dropped node read becomes an output, so it is still stored."""
+    """With `frontier`, what a dropped node read becomes an output, so it is still stored."""
     graph, kept = subject.graph, {*names, *fault.nodes}
     nodes = [graph.node(name) for name in graph.in_order(kept)]
     wanted = {*graph.outputs, *fault.marks}
