@@ -4,7 +4,7 @@ onnxruntime's own fp16 mode is no use for this, as it computes in fp32 and skips
 """
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -95,15 +95,22 @@ class _Emulation:
                     operands[slot] = self._round_to_tf32(operands[slot], done)
             if tuple(operands) != node.inputs:
                 node = replace(node, inputs=tuple(operands))
-            exact = node.op in MOVES or bool(node.bodies)
-            low = [] if exact else [name for name in node.writes if self._typed.dtype(name) in LOW_TYPES]
-            unrounded = {name: self._like(name, FLOAT) for name in low}
-            done.append(node.writing(unrounded))
-            for name in low:
-                held = self._like(name, self._typed.dtype(name))
-                done.append(cast_node(unrounded[name], held, self._typed.dtype(name), self._node_names))
-                done.append(cast_node(held, name, FLOAT, self._node_names))
+            done += self._rounding(node)
         return tuple(done)
+
+    def _rounding(self, node: Node) -> Iterator[Node]:
+        is_exact = node.op in MOVES or node.op == "BitCast" or node.bodies
+        if is_exact or not any(self._typed.dtype(name) in LOW_TYPES for name in node.writes):
+            yield node
+            return
+        # Even results that need no rounding, such as TopK's indices, so that all keep their order.
+        unrounded = {name: self._like(name, self.types[name].dtype) for name in node.writes}
+        yield node.writing(unrounded)
+        for name, source in unrounded.items():
+            if (dtype := self._typed.dtype(name)) in LOW_TYPES:
+                source = self._like(name, dtype)
+                yield cast_node(unrounded[name], source, dtype, self._node_names)
+            yield cast_node(source, name, self.types[name].dtype, self._node_names)
 
     def _shake(self, name: str, size: float, done: list[Node]) -> str:
         seed = float(zlib.crc32(f"{name} {size}".encode()) % (1 << 24))

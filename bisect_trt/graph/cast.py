@@ -8,8 +8,26 @@ import onnx
 
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.infer import raise_opset
-from bisect_trt.graph.model import FLOAT, LOW_TYPES, Graph, Node, TensorType, all_nodes, unused_name
-from bisect_trt.graph.ops import MEASURES, MOVES, QUANTIZERS, shape_operands, static_tensors
+from bisect_trt.graph.model import (
+    BFLOAT16,
+    FLOAT,
+    FLOAT16,
+    LOW_TYPES,
+    Graph,
+    Node,
+    TensorType,
+    all_nodes,
+    unused_name,
+)
+from bisect_trt.graph.ops import (
+    FP32_ONLY,
+    MEASURES,
+    MOVES,
+    NO_BF16,
+    QUANTIZERS,
+    shape_operands,
+    static_tensors,
+)
 from bisect_trt.graph.retype import SUFFIXES, TypeChange, cast_node, new_types, retype
 
 # Every convolution, pool and trigonometric operator takes bf16 here, and older parsers read nothing later.
@@ -17,6 +35,7 @@ _HIGHEST_OPSET = 22
 # Cast takes bf16 from here on.
 BF16_OPSET = 13
 _RAISE = dict.fromkeys(LOW_TYPES, FLOAT)
+_REFUSED = {FLOAT16: FP32_ONLY, BFLOAT16: NO_BF16}
 
 
 def own_low_type(graph: Graph) -> int | None:
@@ -34,7 +53,8 @@ def own_low_type(graph: Graph) -> int | None:
 def with_opset_for(graph: Graph, low: int) -> Graph:
     """The graph at the lowest opset that lets as many operands as possible take `low`."""
     current = graph.opsets.get("", _HIGHEST_OPSET)
-    kinds = {(node.op, len(node.inputs)): node for node in all_nodes(graph.nodes) if _has_floats(graph, node)}
+    nodes = (node for node in all_nodes(graph.nodes) if node.op not in _REFUSED[low])
+    kinds = {(node.op, len(node.inputs)): node for node in nodes if _has_floats(graph, node)}
 
     def lowered(opset: int) -> int:
         changed = (new_types(graph, node, {FLOAT: low}, opset) for node in kinds.values())
@@ -44,8 +64,11 @@ def with_opset_for(graph: Graph, low: int) -> Graph:
     return raise_opset(graph, max(opsets, key=lowered))
 
 
-def pinned_to_fp32(graph: Graph) -> dict[str, str]:
-    """The nodes that no engine would run in a 16-bit type, each with the reason."""
+def pinned_to_fp32(graph: Graph, low: int | None = None) -> dict[str, str]:
+    """The nodes that no engine would run in a 16-bit type, each with the reason.
+
+    `low` is the type that the parser will find in the graph, if it is cast.
+    """
     static = static_tensors(graph)
     measured = {name for node in graph.nodes if node.op in MEASURES for name in node.reads}
     shapes = [name for node in graph.nodes for name in shape_operands(node) if name in static]
@@ -58,6 +81,10 @@ def pinned_to_fp32(graph: Graph) -> dict[str, str]:
         sources = (graph.producer[name].op for name in node.reads if name in graph.producer)
         if node.op in QUANTIZERS or "DequantizeLinear" in sources:
             pinned[node.name] = "it is quantized"
+        elif low in _REFUSED and node.op == "TensorScatter":
+            pinned[node.name] = "its cache has to be an input of the engine, with no Cast between"
+        elif low in _REFUSED and node.op in _REFUSED[low]:
+            pinned[node.name] = f"TensorRT does not take {node.op} in {SUFFIXES[low]}"
     return pinned
 
 

@@ -2,7 +2,8 @@
 
 import heapq
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +24,8 @@ def to_graph(
     body = converter.body(model.graph, ChainMap())
     constants = {**converter.constants, **(known or {})}
     types = converter.types | {name: TensorType.of(array) for name, array in constants.items()}
-    opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+    # Casts need the default domain, even where the model has no use for it.
+    opsets = {"": 17} | {_domain(entry.domain): entry.version for entry in model.opset_import}
     inputs = tuple(name for name in body.inputs if name not in constants)
     return Graph(body.nodes, inputs, body.outputs, constants, types, opsets)
 
@@ -37,6 +39,15 @@ def tensor_type(proto: onnx.TypeProto) -> TensorType:
         for axis in tensor.shape.dim
     )
     return TensorType(tensor.elem_type, shape if tensor.HasField("shape") else None)
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph, then the bodies inside it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from all_graphs(attribute.g)
 
 
 def _domain(name: str) -> str:
@@ -64,7 +75,7 @@ class _Converter:
             self.constants[scope[tensor.name]] = self._weights.read(tensor)
         nodes = []
         for index, node in enumerate(proto.node):
-            if node.op_type == "Constant" and not _domain(node.domain):
+            if node.op_type == "Constant" and node.output and not _domain(node.domain):
                 self.constants[scope[node.output[0]]] = self._constant(node)
             else:
                 nodes.append(self._node(node, index, scope))
@@ -134,7 +145,8 @@ class _Converter:
             if attribute.name == "value":
                 return self._weights.read(attribute.t)
             if dtype := types.get(attribute.name.removesuffix("s")):
-                return np.array(helper.get_attribute_value(attribute), dtype)
+                with suppress(TypeError, ValueError):
+                    return np.array(helper.get_attribute_value(attribute), dtype)
         raise InputError(f"The Constant that writes {node.output[0]!r} holds no dense value.")
 
 

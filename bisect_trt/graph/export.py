@@ -20,7 +20,8 @@ Store = Callable[[Array, np.dtype[Any]], str]
 
 def is_weight(array: Array) -> bool:
     """Large, and of a type that can be passed around as plain bytes."""
-    return array.size > _SMALL and (array.dtype.kind in "biuf" or array.dtype.name == "bfloat16")
+    is_plain = array.dtype.kind in "biuf" or array.dtype.name.startswith(("bfloat16", "float8"))
+    return array.size > _SMALL and is_plain
 
 
 def to_model(graph: Graph, store: Store | None = None) -> onnx.ModelProto:

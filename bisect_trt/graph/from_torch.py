@@ -13,6 +13,7 @@ from typing import Any
 import onnx
 
 from bisect_trt.errors import InputError, MachineError
+from bisect_trt.graph.convert import all_graphs
 from bisect_trt.tensors.arrays import typed_array
 from bisect_trt.tensors.spec import Tensors
 
@@ -59,7 +60,7 @@ def module_paths(model: onnx.ModelProto) -> dict[str, str]:
     paths: dict[str, str] = {}
     seen: set[str] = set()
     weight_owners = {weight.name.rpartition(".")[0] for weight in model.graph.initializer}
-    for graph in _graphs(model.graph):
+    for graph in all_graphs(model.graph):
         for node in graph.node:
             if innermost := _INNERMOST_MODULE.search(_exported_scopes(node)):
                 paths[node.name] = innermost[1]
@@ -87,14 +88,6 @@ def _path_in_name(node: onnx.NodeProto) -> str:
             parts.pop()
         parts.append(scope)
     return ".".join(parts)
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
 
 
 def _as_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -189,7 +182,7 @@ def _named_tensors(value: Any, name: str = "") -> dict[str, Any]:
 def _drop_source_details(model: onnx.ModelProto) -> None:
     """Stack traces hold the user's file paths and source lines, which must not reach a reproducer."""
     del model.graph.metadata_props[:]
-    for graph in _graphs(model.graph):
+    for graph in all_graphs(model.graph):
         for node in graph.node:
             scopes = _exported_scopes(node)
             del node.metadata_props[:]
@@ -200,7 +193,7 @@ def _drop_source_details(model: onnx.ModelProto) -> None:
 def _widen_nodes_without_bf16(main_graph: onnx.GraphProto) -> None:
     """Puts Casts around operators that have no bf16 form, such as Einsum and TopK. The exporter does not."""
     bf16: set[str] = set()
-    for graph in list(_graphs(main_graph)):
+    for graph in list(all_graphs(main_graph)):
         values = (*graph.input, *graph.value_info, *graph.output)
         bf16.update(value.name for value in values if value.type.tensor_type.elem_type == _BFLOAT16)
         bf16.update(weight.name for weight in graph.initializer if weight.data_type == _BFLOAT16)

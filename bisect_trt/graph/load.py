@@ -1,7 +1,7 @@
 """Opens the user's model, and fits it to one sample of inputs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import onnx.inliner
 from google.protobuf.message import Error as ProtobufError
 
 from bisect_trt.errors import InputError
-from bisect_trt.graph.convert import tensor_type, to_graph, with_written_outputs
+from bisect_trt.graph.convert import all_graphs, tensor_type, to_graph, with_written_outputs
 from bisect_trt.graph.cut import ancestors, part
 from bisect_trt.graph.from_torch import module_paths
 from bisect_trt.graph.infer import infer_types
@@ -20,6 +20,10 @@ from bisect_trt.graph.weights import WeightReader
 from bisect_trt.tensors.spec import Array, InputSpec
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
+_UNHELD: dict[int, str] = {
+    onnx.TensorProto.STRING: "strings",
+    **dict.fromkeys((onnx.TensorProto.COMPLEX64, onnx.TensorProto.COMPLEX128), "complex numbers"),
+}
 
 
 @dataclass(frozen=True)
@@ -40,17 +44,20 @@ class Model:
             **graph.types,
             **{name: replace(graph.types[name], shape=feeds[name].shape) for name in inputs},
         }
-        return infer_types(replace(graph, inputs=inputs, constants=constants, types=types))
+        graph = infer_types(replace(graph, inputs=inputs, constants=constants, types=types))
+        _refuse_unheld_types({name: graph.type_of(name) for name in (*graph.constants, *graph.producer)})
+        return graph
 
 
 def load_model(source: ModelSource) -> Model:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     proto = _read(source, path)
-    whole = with_written_outputs(to_graph(_inlined(proto), WeightReader(path)))
+    whole = with_written_outputs(to_graph(proto, WeightReader(path)))
     declared = {info.name: tensor_type(info.type) for info in (*proto.graph.output, *proto.graph.input)}
     for name, kind in declared.items():
         if kind.container:
             raise InputError(f"{name!r} is not a tensor. TensorRT takes and returns tensors only.")
+    _refuse_unheld_types(declared)
     # Engines drop what no output needs, so a fault there is of no concern to anyone.
     live = part(whole, ancestors(whole, whole.outputs), whole.outputs)
     if not live.nodes:
@@ -81,7 +88,22 @@ def _read(source: ModelSource, path: Path | None) -> onnx.ModelProto:
         raise InputError(f"{label} is not an ONNX model, or it is cut short.") from None
     if not proto.graph.output or not proto.opset_import:
         raise InputError(f"{label} is not an ONNX model, or it is cut short: it has no outputs or no opset.")
+    proto = _inlined(proto)
+    # protobuf hands over such a name as bytes, and refuses to take it back.
+    if any(isinstance(name, bytes) for name in _names(proto)):
+        raise InputError(f"{label} is damaged: it holds a name that is not UTF-8.")
     return proto
+
+
+def _names(proto: onnx.ModelProto) -> Iterator[object]:
+    yield from (entry.domain for entry in proto.opset_import)
+    for graph in all_graphs(proto.graph):
+        for info in (*graph.input, *graph.output, *graph.value_info):
+            yield from (info.name, *(axis.dim_param for axis in info.type.tensor_type.shape.dim))
+        yield from (weight.name for weight in graph.initializer)
+        for node in graph.node:
+            yield from (node.name, node.op_type, node.domain, *node.output)
+            yield from (attribute.name for attribute in node.attribute)
 
 
 def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -89,8 +111,14 @@ def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
         return proto
     try:
         return onnx.inliner.inline_local_functions(proto, convert_version=True)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+    except (RuntimeError, ValueError, ProtobufError, onnx.checker.ValidationError) as error:
         raise InputError(f"Cannot inline the model's local functions: {error}") from None
+
+
+def _refuse_unheld_types(types: Mapping[str, TensorType]) -> None:
+    for name, kind in types.items():
+        if kind.dtype in _UNHELD:
+            raise InputError(f"{name!r} holds {_UNHELD[kind.dtype]}, which TensorRT has no type for.")
 
 
 def _spec(graph: Graph, name: str, kind: TensorType) -> InputSpec:

@@ -31,6 +31,12 @@ QUANTIZERS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLi
 LOOKUPS = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"})
 # These take any number of operands.
 VARIADIC = frozenset({"Concat", "Max", "Mean", "Min", "Sum"})
+# TensorRT's parser states that it takes these only in fp32, and those not in bf16.
+FP32_ONLY = frozenset({"BlackmanWindow", "HammingWindow", "HannWindow", "Range"})
+NO_BF16 = FP32_ONLY | frozenset(
+    """GlobalLpPool HardSwish LpNormalization LpPool Mish RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike""".split()  # noqa: SIM905
+)
 
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

@@ -45,12 +45,12 @@ class _Slots:
 
 @cache
 def _slots(op: str, domain: str, opset: int, dtype: int) -> _Slots:
-    if not onnx.defs.has(op, opset, domain):
+    if domain or not onnx.defs.has(op, opset):
         return _Slots((dtype == FLOAT,), (dtype == FLOAT,))
-    schema = onnx.defs.get_schema(op, opset, domain)
+    schema = onnx.defs.get_schema(op, opset)
     wanted = f"tensor({onnx.TensorProto.DataType.Name(dtype).lower()})"
     # A result with a type of its own, such as LayerNormalization's mean, does not follow the operands.
-    free = dtype == FLOAT or op in _TYPE_ATTRIBUTES or op == "If"
+    free = dtype == FLOAT or op in _TYPE_ATTRIBUTES or op in ("If", "OptionalGetElement")
     followed = {formal.type_str for formal in schema.inputs}
     return _Slots(
         tuple(wanted in formal.types for formal in schema.inputs),
@@ -60,15 +60,14 @@ def _slots(op: str, domain: str, opset: int, dtype: int) -> _Slots:
 
 def new_types(graph: Graph, node: Node, change: TypeChange, opset: int) -> tuple[list[int], list[int]]:
     """The types of the node's operands and results once `change` is made wherever it can be."""
-    if any(graph.type_of(name).container for name in (*node.inputs, *node.outputs)):
+    if node.op == "BitCast" or any(graph.type_of(name).container for name in (*node.inputs, *node.outputs)):
         change = {}
-    version = graph.opsets.get(node.domain, 1) if node.domain else opset
 
     def changed(names: Iterable[str], side: Callable[[_Slots], tuple[bool, ...]]) -> list[int]:
         dtypes = [graph.dtype(name) for name in names]
         for slot, dtype in enumerate(dtypes):
             if dtype in change:
-                allowed = side(_slots(node.op, node.domain, version, change[dtype]))
+                allowed = side(_slots(node.op, node.domain, opset, change[dtype]))
                 if allowed and allowed[min(slot, len(allowed) - 1)]:
                     dtypes[slot] = change[dtype]
         return dtypes

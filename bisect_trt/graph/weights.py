@@ -18,6 +18,8 @@ class WeightReader:
 
     def read(self, tensor: onnx.TensorProto) -> Array:
         try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError("an axis has a negative length")
             if not external_data_helper.uses_external_data(tensor):
                 return numpy_helper.to_array(tensor)
             return self._read_external(tensor)
@@ -54,6 +56,6 @@ class WeightReader:
         if not path.is_file():
             raise InputError(f"The model's external data file {location!r} is not in {folders[0]}.")
         try:
-            return np.asarray(np.memmap(path, np.uint8, "r"))
+            return np.asarray(np.memmap(path, np.uint8, "r") if path.stat().st_size else (), np.uint8)
         except OSError as error:
             raise InputError(f"Cannot read the external data file {path}: {error.strerror}.") from None

@@ -76,7 +76,8 @@ class Intake:
             device=self.options.device,
         )
         keep = frozenset(name for pattern in self.options.keep_fp32 for name in _matching(graph, pattern))
-        return Subject.of(graph, feeds, Target(held, settings, bool(own), keep, pinned_to_fp32(graph)))
+        pinned = pinned_to_fp32(graph, None if own or is_weak else held.dtype)
+        return Subject.of(graph, feeds, Target(held, settings, bool(own), keep, pinned))
 
     def bound(self, subject: Subject, feeds: Tensors) -> Bound:
         graph, options = subject.graph, self.options
