@@ -1,16 +1,20 @@
 """Finds where and why a TensorRT engine departs from its ONNX model."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bisect_trt.errors import BisectError, BuildError, InputError, MachineError
 
 if TYPE_CHECKING:
-    from bisect_trt.api import assert_healthy, bisect
+    from bisect_trt.api import assert_healthy, bisect, bisect_each
     from bisect_trt.backends.emulator import Emulator
     from bisect_trt.backends.pool import close_workers
     from bisect_trt.backends.protocol import Backend
     from bisect_trt.result import Finding, Result
+
+# Otherwise recent onnxruntime reports its use to Microsoft, and leaves a file in the temporary folder.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "Backend",
@@ -23,6 +27,7 @@ __all__ = [
     "Result",
     "assert_healthy",
     "bisect",
+    "bisect_each",
     "close_workers",
 ]
 
@@ -30,6 +35,7 @@ __all__ = [
 _HOMES = {
     "assert_healthy": "api",
     "bisect": "api",
+    "bisect_each": "api",
     "Emulator": "backends.emulator",
     "close_workers": "backends.pool",
     "Backend": "backends.protocol",

@@ -1,12 +1,18 @@
 """The command's flags. It imports little, so that `--help` answers at once."""
 
+import signal
 import sys
+import traceback
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 from bisect_trt.errors import BisectError, InputError
+from bisect_trt.settings import Precision
+from bisect_trt.status import BAD_INPUT, as_error, exit_status
+from bisect_trt.streams import guard_streams, tell
 
 _EXAMPLES = """\b
 Examples:
@@ -14,20 +20,22 @@ Examples:
   bisect-trt model.onnx --fp16 --shape pixels:1x3x224x224
   bisect-trt model_fp16.onnx --reference model.onnx --inputs inputs.npz
   bisect-trt model.onnx --fp16 --inputs in.json --observed out.json
+  bisect-trt zoo/*.onnx --bf16 --inputs 'zoo/{name}.npz'
 
 \b
 Exit status: 0 healthy, 1 a fault was found, 2 bad call or input, 3 no answer.
 """
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
 
 def _option(group: str, text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=group, show_default=False, **settings)
+
+
+def _flag(group: str, text: str, name: str, **settings: Any) -> Any:
+    # Some versions of typer would show "<bool>", as if it took a value.
+    return _option(group, text, name, metavar=" ", **settings)
 
 
 def _print_version(wanted: bool) -> None:
@@ -38,18 +46,25 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.command(epilog=_EXAMPLES, no_args_is_help=True)
+@app.command(epilog=_EXAMPLES)
 def command(
     models: Annotated[
         list[Path],
         typer.Argument(
-            metavar="MODEL...", help="One ONNX file, or several for a checklist.", show_default=False
+            metavar="MODEL", help="One ONNX file, or several for a checklist.", show_default=False
         ),
     ],
-    fp16: Annotated[bool, _option("Precision", "Build in fp16.", "--fp16")] = False,
-    bf16: Annotated[bool, _option("Precision", "Build in bf16.", "--bf16")] = False,
-    fp32: Annotated[bool, _option("Precision", "Build in fp32, with TF32 off.", "--fp32")] = False,
-    tf32: Annotated[bool, _option("Precision", "Build in fp32, with TF32 on.", "--tf32")] = False,
+    fp16: Annotated[bool, _flag("Precision", "Build in fp16.", "--fp16")] = False,
+    bf16: Annotated[bool, _flag("Precision", "Build in bf16.", "--bf16")] = False,
+    fp32: Annotated[
+        bool,
+        _flag(
+            "Precision",
+            "Build in fp32, with TF32 off. The default, unless the model is already 16-bit.",
+            "--fp32",
+        ),
+    ] = False,
+    tf32: Annotated[bool, _flag("Precision", "Build in fp32, with TF32 on.", "--tf32")] = False,
     keep_fp32: Annotated[
         list[str] | None,
         _option("Precision", "A node, pattern or operator to keep in fp32. Repeatable.", metavar="NODES"),
@@ -71,8 +86,12 @@ def command(
     observed: Annotated[
         Path | None, _option("Data", "Judge tensors saved elsewhere. Needs no GPU.", metavar="PATH")
     ] = None,
-    atol: Annotated[float | None, _option("Data", "Your own absolute bound on the outputs.")] = None,
-    rtol: Annotated[float | None, _option("Data", "Your own relative bound on the outputs.")] = None,
+    atol: Annotated[
+        float | None, _option("Data", "Your own absolute bound on the outputs.", metavar="X")
+    ] = None,
+    rtol: Annotated[
+        float | None, _option("Data", "Your own relative bound on the outputs.", metavar="X")
+    ] = None,
     backend: Annotated[
         str,
         _option(
@@ -81,12 +100,13 @@ def command(
     ] = "auto",
     strongly_typed: Annotated[
         bool,
-        _option(
+        _flag(
             "Engine", "On TensorRT 10, cast the graph instead of setting a builder flag.", "--strongly-typed"
         ),
     ] = False,
-    plugin: Annotated[
-        list[Path] | None, _option("Engine", "A plugin library to load. Repeatable.", metavar="PATH")
+    plugins: Annotated[
+        list[Path] | None,
+        _option("Engine", "A plugin library to load. Repeatable.", "--plugin", metavar="PATH"),
     ] = None,
     optimization_level: Annotated[
         int | None, _option("Engine", "The builder's level, 0 to 5.", metavar="N")
@@ -107,64 +127,53 @@ def command(
     out: Annotated[
         Path | None, _option("Output", "The result folder. Default: bisect-<model name>.", metavar="DIR")
     ] = None,
-    as_json: Annotated[
-        bool, _option("Output", "Print result.json instead of the summary.", "--json")
-    ] = False,
+    as_json: Annotated[bool, _flag("Output", "Print result.json instead of the summary.", "--json")] = False,
     anonymize: Annotated[
-        bool, _option("Output", "Rename everything in the reproducer.", "--anonymize")
+        bool, _flag("Output", "Rename everything in the reproducer.", "--anonymize")
     ] = False,
     include_data: Annotated[
-        bool, _option("Output", "Allow real values in reproducer.zip.", "--include-data")
+        bool, _flag("Output", "Allow real values in reproducer.zip.", "--include-data")
     ] = False,
-    verbose: Annotated[bool, _option("Output", "Show TensorRT's log.", "--verbose")] = False,
+    verbose: Annotated[bool, _flag("Output", "Show TensorRT's log.", "--verbose")] = False,
     _: Annotated[
         bool,
-        typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True),
+        _flag("Options", "Show the version and exit.", "--version", callback=_print_version, is_eager=True),
     ] = False,
-) -> None:
+) -> int:
     """Find out whether a TensorRT engine is wrong, at which node, why, and how to fix it."""
-    from bisect_trt.command import run_command
+    flags = dict(locals())
+    from bisect_trt.command import Command
+    from bisect_trt.options import Options
+    from bisect_trt.tensors.made_up import parse_shape
 
-    flags = [
-        name for name, is_set in {"fp16": fp16, "bf16": bf16, "fp32": fp32, "tf32": tf32}.items() if is_set
-    ]
-    if len(flags) > 1:
-        raise InputError(f"Choose one precision, not both --{flags[0]} and --{flags[1]}.")
-    options = {
-        "precision": flags[0] if flags else None,
-        "backend": backend,
-        "jobs": jobs,
-        "reference": reference,
-        "observed": observed,
-        "keep_fp32": keep_fp32 or (),
-        "atol": atol,
-        "rtol": rtol,
-        "anonymize": anonymize,
-        "include_data": include_data,
-        "strongly_typed": strongly_typed,
-        "plugins": plugin or (),
-        "optimization_level": optimization_level,
-        "workspace": workspace,
-        "device": device,
-        "time_limit": time_limit,
-        "timeout": timeout,
-        "verbose": verbose,
-    }
-    raise typer.Exit(run_command(models, inputs or [], shape or [], out, as_json, options))
+    precision, *others = [name for name in get_args(Precision) if flags[name]] or [None]
+    if others:
+        raise InputError(f"Choose one precision, not both --{precision} and --{others[0]}.")
+    options = Options.among(flags | {"precision": precision, "shapes": dict(map(parse_shape, shape or []))})
+    return Command(models, inputs or [], out, as_json, options).execute()
 
 
 def main() -> None:
-    """Status 1 means a finding, so no error may end with it, as an uncaught one would."""
+    guard_streams()
+    # As Ctrl-C does, a job's time limit keeps what was found, and leaves no temporary files.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app(prog_name="bisect-trt")
-    except BisectError as error:
-        print(f"bisect-trt: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 3)
-    except MemoryError:
-        print("bisect-trt: The machine ran out of memory.", file=sys.stderr)
-        sys.exit(3)
-    except Exception as error:
-        if "--verbose" in sys.argv:
-            sys.excepthook(type(error), error, error.__traceback__)
-        print(f"bisect-trt: Internal error (--verbose shows where): {error!r}", file=sys.stderr)
-        sys.exit(3)
+        status = _status(sys.argv[1:])
+    except BaseException as raised:  # Left to Python, any of them would end with 1, which means a finding.
+        if "--verbose" in sys.argv and not isinstance(raised, BisectError):
+            traceback.print_exc()
+        # Typer's usage errors have no public base class.
+        usage = getattr(raised, "format_message", None)
+        error = InputError(f"{usage().rstrip('.')}. See --help.") if usage else as_error(raised)
+        tell(f"bisect-trt: {error}")
+        status = exit_status(error)
+    sys.exit(status)
+
+
+def _status(arguments: Sequence[str]) -> int:
+    """Without typer's own main, which has other statuses for Ctrl-C and errors, and boxes its messages."""
+    parser = typer.main.get_command(app)
+    try:
+        return int(parser.invoke(parser.make_context("bisect-trt", list(arguments or ["--help"]))))
+    except typer.Exit:  # After --help or --version.
+        return 0 if arguments else BAD_INPUT

@@ -1,99 +1,100 @@
-"""What the command does with its flags: one call for each model, its folder, and the exit status."""
+"""What the command does with its flags: one call and one folder for each model, and the exit status."""
 
-import json
-from collections.abc import Sequence
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
-from bisect_trt.api import bisect
+from rich.console import Console
+
+from bisect_trt.api import run
 from bisect_trt.backends.choose import choose_backend
-from bisect_trt.errors import BisectError, InputError, MachineError
+from bisect_trt.batch import check_in_turn
+from bisect_trt.errors import InputError
 from bisect_trt.options import Options
+from bisect_trt.report import layout
 from bisect_trt.result import Result
-
-_STATUS = {"healthy": 0, "untested": 3}
-
-
-def run_command(
-    models: Sequence[Path],
-    inputs: Sequence[Path],
-    shapes: Sequence[str],
-    out: Path | None,
-    as_json: bool,
-    options: dict[str, Any],
-) -> int:
-    # The workers start here, and load while the rest is imported. Each call to `bisect` finds them running.
-    choose_backend(Options(**{name: value for name, value in options.items() if name != "verbose"}))
-    from bisect_trt.report.record import result_json
-    from bisect_trt.report.terminal import print_summary
-    from bisect_trt.tensors.made_up import parse_shape
-
-    options = {**options, "shapes": dict(map(parse_shape, shapes))}
-    if len(models) > 1:
-        return _check_several(models, inputs, out or Path("bisect-models"), as_json, options)
-    folder = out or Path(f"bisect-{models[0].stem}")
-    result = _check(models[0], inputs, folder, options)
-    if as_json:
-        print(result_json(result))
-    else:
-        print_summary(result, folder)
-    return _STATUS.get(result.verdict, 1)
+from bisect_trt.status import exit_status
+from bisect_trt.streams import claim_stdout, tell
 
 
-def _check(model: Path, inputs: Sequence[Path], folder: Path, options: dict[str, Any]) -> Result:
-    from bisect_trt.report.folder import PROBES_FILE, check_folder
+@dataclass(frozen=True)
+class Command:
+    models: Sequence[Path]
+    inputs: Sequence[Path]
+    out: Path | None
+    as_json: bool
+    options: Options
 
-    check_folder(folder, filter(None, (model, *inputs, options["reference"], options["observed"])))
-    try:
-        result = bisect(model, list(inputs) or None, resume=folder / PROBES_FILE, **options)
-    except KeyboardInterrupt:
-        raise MachineError("Interrupted before there was a verdict.") from None
-    result.save(folder)
-    return result
+    def execute(self) -> int:
+        if len(self.models) > 1 and len(self.inputs) not in (0, 1, len(self.models)):
+            raise InputError(f"For {len(self.models)} models, give --inputs once for all, or once for each.")
+        stdout = claim_stdout()
+        # The workers start here, and load while the reports are imported. Each run finds them waiting.
+        choose_backend(self.options)
+        return self._check_several(stdout) if len(self.models) > 1 else self._check_one(stdout)
 
+    def _check_one(self, stdout: TextIO) -> int:
+        from bisect_trt.report.record import result_json
+        from bisect_trt.report.terminal import print_summary
 
-def _check_several(
-    models: Sequence[Path], inputs: Sequence[Path], top: Path, as_json: bool, options: dict[str, Any]
-) -> int:
-    from bisect_trt.report.checklist import render_checklist
-    from bisect_trt.report.record import result_json
+        folder = self.out or Path(f"bisect-{self.models[0].stem}")
+        result = self._check(self.models[0], self.inputs, folder)
+        if self.as_json:
+            stdout.write(result_json(result))
+        else:
+            print_summary(result, folder, Console(file=stdout))
+        return exit_status(result)
 
-    if len(inputs) not in (0, 1, len(models)):
-        raise InputError(f"For {len(models)} models, give --inputs once for all of them, or once for each.")
-    entries: list[tuple[str, Result | BisectError, Path | None]] = []
-    for index, model in enumerate(models):
-        own_inputs = inputs[index : index + 1] if len(inputs) > 1 else inputs
-        # A bare file name is looked for beside each model first.
-        own_inputs = [
-            model.parent / path if (model.parent / path).exists() and not path.exists() else path
-            for path in own_inputs
-        ]
-        is_ambiguous = sum(other.stem == model.stem for other in models) > 1
-        folder = top / (
-            f"{index + 1}-{model.resolve().parent.name}-{model.stem}" if is_ambiguous else model.stem
+    def _check_several(self, stdout: TextIO) -> int:
+        from bisect_trt.report.checklist import render_checklist
+        from bisect_trt.report.folder import check_folder, save_checklist
+        from bisect_trt.report.record import outcomes_json
+
+        top = self.out or Path("bisect-models")
+        check_folder(top, [*self.models, *self.inputs])
+        labels = list(map(str, self.models))
+        folders = [top / name for name in _folder_names(self.models)]
+        inputs = [[path] for path in self.inputs] if len(self.inputs) > 1 else [self.inputs] * len(labels)
+        checks = [partial(self._check, *each) for each in zip(self.models, inputs, folders, strict=True)]
+        outcomes = check_in_turn(list(zip(labels, checks, strict=True)), self.options)
+        entries = list(zip(labels, outcomes, folders, strict=True))
+        checklist = render_checklist(entries)
+        stdout.write(outcomes_json(entries) if self.as_json else checklist)
+        save_checklist(checklist, top)
+        tell(f"The checklist is saved as {top / layout.CHECKLIST_FILE}")
+        return exit_status(*outcomes)
+
+    def _check(self, model: Path, inputs: Sequence[Path], folder: Path) -> Result:
+        from bisect_trt.report.folder import check_folder
+
+        inputs = [_for_model(path, model) for path in inputs]
+        reference, observed = (
+            path and _for_model(path, model) for path in (self.options.reference, self.options.observed)
         )
-        try:
-            result = _check(model, own_inputs, folder, options)
-            entries.append((str(model), result, folder))
-        except BisectError as error:
-            entries.append((str(model), error, None))
-            if isinstance(error.__context__, KeyboardInterrupt):
-                break
-    outcomes = [outcome for _, outcome, _ in entries]
-    if as_json:
-        records = [
-            json.loads(result_json(o)) if isinstance(o, Result) else {"error": str(o)} for o in outcomes
-        ]
-        print(
-            json.dumps(
-                [{"model": label, **record} for (label, _, _), record in zip(entries, records, strict=True)],
-                indent=2,
-            )
+        check_folder(folder, filter(None, (model, *inputs, reference, observed)))
+        options = replace(
+            self.options, reference=reference, observed=observed, resume=folder / layout.PROBES_FILE
         )
-    else:
-        print(render_checklist(entries))
-    statuses = {
-        _STATUS.get(o.verdict, 1) if isinstance(o, Result) else 2 if isinstance(o, InputError) else 3
-        for o in outcomes
-    }
-    return min(statuses - {0}, default=0)
+        result = run(model, inputs or None, options)
+        result.save(folder)
+        return result
+
+
+def _for_model(path: Path, model: Path) -> Path:
+    """`{name}` stands for the model's, and what is not in the working folder may be beside the model."""
+    named = Path(str(path).replace("{name}", model.stem))
+    return next(filter(os.path.exists, (path, named, model.parent / named)), named)
+
+
+def _folder_names(models: Sequence[Path]) -> Iterator[str]:
+    """The model's name. Where that is not enough, its folder's goes in front, and then its position."""
+    stems = Counter(model.stem for model in models)
+    names = [m.stem if stems[m.stem] == 1 else f"{m.absolute().parent.name}-{m.stem}" for m in models]
+    are_distinct = len({name.casefold() for name in names}) == len(names)
+    for number, name in enumerate(names, start=1):
+        is_reserved = layout.is_subfolder(Path(name)) or layout.is_result_file(Path(name))
+        yield name if are_distinct and name.strip(".") and not is_reserved else f"{number}-{name}"

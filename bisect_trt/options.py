@@ -2,11 +2,13 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any, get_args
 
 from bisect_trt.errors import InputError
+from bisect_trt.progress import Listener
 from bisect_trt.settings import Precision
 
 # More workers than this rarely have a probe to run, and each holds a CUDA context.
@@ -35,15 +37,32 @@ class Options:
     time_limit: float | None = None
     timeout: float | None = None
     resume: str | os.PathLike[str] | None = None
+    progress: bool | Listener = True
+    verbose: bool = False
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        """From those of a function's arguments that are options and were given."""
+        names = cls.__dataclass_fields__
+        return cls(**{name: value for name in names if (value := arguments.get(name)) is not None})
 
     def __post_init__(self) -> None:
         if self.precision is not None and self.precision not in get_args(Precision):
             raise InputError(
                 f"precision must be one of {', '.join(get_args(Precision))}, not {self.precision!r}."
             )
-        for name in ("keep_fp32", "plugins"):
-            if isinstance(value := getattr(self, name), str | os.PathLike):
-                object.__setattr__(self, name, (value,))
+        if self.observed is not None and self.backend not in (None, "auto"):
+            raise InputError("Observed tensors are judged without an engine, so leave out the backend.")
+        if not isinstance(self.shapes, Mapping):
+            raise InputError(f"shapes must be a dict, such as {{'x': (1, 3)}}, not {self.shapes!r}.")
+        if not isinstance(self.progress, bool) and not callable(self.progress):
+            raise InputError(f"progress must be True, False or a function, not {self.progress!r}.")
+        for name, kind in ("keep_fp32", str), ("plugins", str | os.PathLike):
+            value = getattr(self, name)
+            items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+            if not all(isinstance(item, kind) for item in items):
+                raise InputError(f"{name} must be a string or a list of them, not {value!r}.")
+            object.__setattr__(self, name, items)
         self._check("jobs", int, 1, _MOST_JOBS)
         self._check("optimization_level", int, 0, 5)
         self._check("workspace", int, 1)
@@ -62,8 +81,8 @@ class Options:
         return self.jobs or min(usable, _DEFAULT_JOBS)
 
     def _check(self, name: str, kind: type, low: float, high: float = math.inf) -> None:
-        value = getattr(self, name)
-        is_number = hasattr(value, "__index__" if kind is int else "__float__")
+        value: Any = getattr(self, name)
+        is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
         if value is not None and not (is_number and low <= value <= high and math.isfinite(value)):
             span = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:.0f}"
             noun = "a whole number" if kind is int else "a number"

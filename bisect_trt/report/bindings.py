@@ -30,7 +30,9 @@ def bound_inputs(reproducer: Reproducer) -> Tensors:
 
 def output_types(reproducer: Reproducer) -> dict[str, str]:
     types = {name: dtype.name for name, dtype in binding_types(reproducer.model.graph.output).items()}
-    if (mismatch := reproducer.mismatch) and mismatch.dtype != mismatch.actual_dtype:
+    mismatch = reproducer.mismatch
+    # Otherwise its `dtype` is only that of the reference, which is fp32 for a 16-bit output too.
+    if mismatch and not mismatch.elements and mismatch.shape == mismatch.actual_shape:
         types[mismatch.tensor] = mismatch.dtype
     return types
 

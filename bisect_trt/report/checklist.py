@@ -30,6 +30,15 @@ _HEADING_OF_CAUSE = {
 _LONGEST_MESSAGE = 200
 
 
+class Checklist(dict[str, Result | BisectError]):
+    """Each model's result, or the error that stopped it, by label. It prints as Markdown."""
+
+    def __str__(self) -> str:
+        return render_checklist([(label, outcome, None) for label, outcome in self.items()])
+
+    _repr_markdown_ = __str__
+
+
 def render_checklist(entries: Sequence[tuple[str, Result | BisectError, Path | None]]) -> str:
     """Each entry is a model's label, its result or what stopped it, and the folder it was saved in."""
     groups: dict[str, list[str]] = {heading: [] for heading in _HEADINGS}
@@ -60,7 +69,7 @@ def _items(outcome: Result | BisectError) -> Iterator[tuple[str, str]]:
         by_heading.setdefault(_heading(outcome, finding), []).append(finding)
     for heading, (first, *others) in by_heading.items():
         more = f"; {count(len(others), 'more finding')} of this class" if others else ""
-        yield heading, setup + _describe(first) + more
+        yield heading, setup + _describe(outcome, first) + more
     if outcome.verdict == "healthy":
         worst = max((output.error for output in outcome.outputs), default=0)
         yield _PASSING, f"{setup}relative error {number(worst, 2)}"
@@ -75,17 +84,14 @@ def _heading(result: Result, finding: Finding) -> str:
     return _HEADING_OF_CAUSE.get(finding.cause, _TOLERANCE)
 
 
-def _describe(finding: Finding) -> str:
+def _describe(result: Result, finding: Finding) -> str:
     """Leaves out the explanation, which holds the user's values."""
     reproducer = finding.reproducer
     node = reproducer.node if reproducer and reproducer.anonymized else finding.node
     parts = [
         wording.fault(finding) + (f" at {code_span(node)} ({code_span(finding.op_type)})" if node else "")
     ]
-    if finding.repeats:
-        parts.append(count(len(finding.repeats), "repeat"))
-    if finding.seen == "marked":
-        parts.append("seen only with tensors marked as outputs")
+    parts += wording.qualifiers(result, finding)
     if reproducer:
         parts.append(f"reproducer of {count(len(finding.nodes), 'node')}")
         parts.append(wording.verification(finding, reproducer))

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
@@ -82,11 +82,11 @@ def autocast_command(result: Result) -> str:
     return shlex.join(["python", "-m", "modelopt.onnx.autocast", *options, "--nodes_to_exclude", *patterns])
 
 
-def trtexec_cure_options(result: Result) -> str:
-    """Options that build the cured engine, from the result's folder. Empty where there is no cure."""
+def trtexec_cure_options(result: Result, folder: Path = Path()) -> str:
+    """Options that build the cured engine, if the result is in `folder`. Empty where there is no cure."""
     if not result.cure:
         return ""
-    words = [f"--onnx={layout.FIXED_FILE}", *_trtexec_typing(result, result.cure.keep_fp32)]
+    words = [f"--onnx={folder / layout.FIXED_FILE}", *_trtexec_typing(result, result.cure.keep_fp32)]
     return shlex.join(words if result.settings.tf32 else [*words, "--noTF32"])
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from bisect_trt.errors import InputError, MachineError
 from bisect_trt.report import layout
 from bisect_trt.report.bundle import write_bundle
-from bisect_trt.report.layout import PROBES_FILE
 from bisect_trt.report.model_file import read_model, write_model
 from bisect_trt.report.plain import from_plain
 from bisect_trt.report.record import add_tensors, read_record, result_json, tensors_json
@@ -19,8 +18,6 @@ from bisect_trt.result import Result
 from bisect_trt.tensors.feeds import load_observed
 from bisect_trt.tensors.refusal import located, refused_as
 from bisect_trt.tensors.spec import Tensors
-
-__all__ = ["PROBES_FILE", "check_folder", "finding_folder", "has_zip", "load_result", "save_result"]
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
@@ -69,6 +66,11 @@ def save_result(result: Result, folder: Path) -> Path:
         if result.cure:
             write_model(result.cure.model, staging / layout.FIXED_FILE)
     return folder
+
+
+def save_checklist(text: str, folder: Path) -> None:
+    with _writing_to(folder), replacing_result(folder) as staging:
+        (staging / layout.CHECKLIST_FILE).write_bytes(text.encode())
 
 
 def load_result(folder: Path) -> Result:

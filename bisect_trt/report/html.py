@@ -1,21 +1,17 @@
 """report.html, one file that works offline, and the part of it that a notebook shows."""
 
 import math
-from functools import cache
 from itertools import groupby
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from bisect_trt.report import text, wording
 from bisect_trt.report.charts import chart_data
 from bisect_trt.report.commands import polygraphy_command, trtexec_command
 from bisect_trt.report.libraries import layout_library, plotting_library
 from bisect_trt.report.summary import PAGE, Fact, finding_facts, shown_mismatch, summarize
+from bisect_trt.report.templating import render_html
 from bisect_trt.result import Reproducer, Result, Shrink
-
-_TEMPLATES = Path(__file__).parent / "templates"
 
 
 def render_report(result: Result) -> str:
@@ -24,7 +20,7 @@ def render_report(result: Result) -> str:
     has_charts = has_errors or any(map(shown_mismatch, result.findings))
     # The page lies in the result's folder, so its paths are relative.
     here = Path()
-    return _render(
+    return render_html(
         "report.html",
         result=result,
         has_errors=has_errors,
@@ -46,11 +42,11 @@ def render_summary(result: Result) -> str:
 
 
 def _summary(result: Result, folder: Path | None) -> Markup:
-    return _render("summary.html", result=result, facts=_fact_list(summarize(result, folder, PAGE)))
+    return render_html("summary.html", result=result, facts=_fact_list(summarize(result, folder, PAGE)))
 
 
 def _fact_list(facts: list[Fact]) -> Markup:
-    return _render("facts.html", facts=facts)
+    return render_html("facts.html", facts=facts)
 
 
 def _commands(result: Result, reproducer: Reproducer) -> list[Fact]:
@@ -93,24 +89,3 @@ def _settings(result: Result) -> dict[str, object]:
         "Time": ", ".join(f"{step} {seconds:.1f} s" for step, seconds in longest_first),
     }
     return {label: value for label, value in rows.items() if value not in (None, "")}
-
-
-def _render(template: str, **values: object) -> Markup:
-    return Markup(_environment().get_template(template).render(values))
-
-
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=FileSystemLoader(_TEMPLATES),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: text.printable(value) if type(value) is str else value,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.globals.update(
-        wording=wording, text=text, asset=lambda name: Markup((_TEMPLATES / name).read_text("utf-8"))
-    )
-    return environment

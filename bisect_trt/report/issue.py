@@ -7,9 +7,10 @@ import re
 
 import onnx
 
-from bisect_trt.report import commands, layout
+from bisect_trt.report import commands, layout, wording
 from bisect_trt.report.messages import scrubbed
 from bisect_trt.report.templating import render_text
+from bisect_trt.report.text import code_block, code_span, printable
 from bisect_trt.result import Cause, Finding, Mismatch, Reproducer, Result
 
 _SYMPTOMS: dict[Cause, str] = {
@@ -25,12 +26,7 @@ _SYMPTOMS: dict[Cause, str] = {
     "crash": "crashes",
     "hang": "hangs",
 }
-_ENGINES = {
-    "tensorrt": "TensorRT",
-    "tensorrt-rtx": "TensorRT for RTX",
-    "emulator": "bisect-trt's emulator",
-    "observed": "outputs saved elsewhere",
-}
+_ENGINES = {**wording.RUNTIMES, "emulator": "bisect-trt's emulator"}
 _MAX_SHOWN_ELEMENTS = 64
 # Three such blocks still fit the 65,536 characters of a GitHub issue.
 _MAX_BLOCK_CHARACTERS = 16_000
@@ -64,8 +60,8 @@ def issue_text(result: Result, finding: Finding, reproducer: Reproducer, zipped:
         polygraphy=commands.polygraphy_command(result, reproducer),
         trtexec=commands.trtexec_command(result, reproducer),
         trtexec_checks=commands.trtexec_checks(result, reproducer),
-        block=_block,
-        code=_code,
+        block=code_block,
+        code=code_span,
         prose=_prose,
     )
 
@@ -105,21 +101,5 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _MAX_BLOCK_CHARACTERS else f"{text[:_MAX_BLOCK_CHARACTERS]}\n... (cut short)"
 
 
-def _block(text: str, language: str = "text") -> str:
-    fence = _backticks(text, at_least=3)
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
-
-
-def _code(text: str) -> str:
-    line = text if text.isprintable() else repr(text)
-    fence, pad = _backticks(line, at_least=1), " " if "`" in line else ""
-    return f"{fence}{pad}{line}{pad}{fence}"
-
-
 def _prose(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>&$~|#@]", r"\\\g<0>", " ".join(text.split()))
-
-
-def _backticks(text: str, at_least: int) -> str:
-    """More of them than the text has in a row, so that it cannot end its own quotation."""
-    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+    return re.sub(r"[\\`*_\[\]<>&$~|#@]", r"\\\g<0>", printable(" ".join(text.split())))

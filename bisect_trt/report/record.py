@@ -1,10 +1,11 @@
 """A result's plain data: result.json, and tensors.json for what would make it long."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from bisect_trt.errors import InputError
+from bisect_trt.errors import BisectError, InputError
 from bisect_trt.report.plain import to_plain
 from bisect_trt.result import FORMAT_VERSION, Result
 from bisect_trt.tensors.dtypes import is_text
@@ -16,11 +17,31 @@ _BINARY_FIELDS = ("model", "inputs", "tensors")
 
 
 def result_json(result: Result) -> str:
+    return _indented(_public_record(result))
+
+
+def outcomes_json(entries: Sequence[tuple[str, Result | BisectError, Path | None]]) -> str:
+    """For each of several models, its result.json with its path and folder, or else its error."""
+    return _indented(
+        [
+            {"model": label, "folder": str(folder), **_public_record(outcome)}
+            if isinstance(outcome, Result)
+            else {"model": label, "error": str(outcome)}
+            for label, outcome, folder in entries
+        ]
+    )
+
+
+def _indented(value: object) -> str:
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
+def _public_record(result: Result) -> Record:
     head = {"format_version": FORMAT_VERSION, "verdict": result.verdict, "backend": result.backend}
     record = {**head, "keep_fp32": result.keep_fp32, **_record(result)}
     for mismatch in _mismatches(record):
         del mismatch["wrong_map"]
-    return json.dumps(record, indent=2, allow_nan=False) + "\n"
+    return record
 
 
 def tensors_json(result: Result) -> str:

@@ -54,7 +54,10 @@ def summarize(result: Result, folder: Path | None, room: Room) -> list[Fact]:
 
 def finding_facts(result: Result, index: int, folder: Path | None, room: Room) -> Iterator[Fact]:
     finding = result.findings[index]
-    yield Fact("Node", _whereabouts(finding))
+    if wording.is_located(result, finding):
+        yield Fact("Node", _whereabouts(finding))
+    else:
+        yield Fact("Node", f"Not located. It is at or before {_whereabouts(finding)}.", warning=True)
     if finding.repeats:
         names = some(finding.repeats, room.names)
         yield Fact("Repeats", f"The same at {count(len(finding.repeats), 'other node')}: {names}")
@@ -64,9 +67,10 @@ def finding_facts(result: Result, index: int, folder: Path | None, room: Room) -
         yield Fact("Values", sample + wording.wrong_values(finding.mismatch))
     elif mismatch := shown_mismatch(finding):
         yield Fact("Values", f"In the reproducer, {wording.wrong_values(mismatch)}")
-    if visibility := wording.visibility(finding):
+    if visibility := wording.visibility(result, finding):
         yield Fact("Seen", visibility, warning=finding.seen == "marked")
-    yield from _reproducer(result, index, folder)
+    if result.backend != "observed":
+        yield from _reproducer(result, index, folder)
 
 
 def shown_mismatch(finding: Finding) -> Mismatch | None:
@@ -114,12 +118,11 @@ def _reproducer(result: Result, index: int, folder: Path | None) -> Iterator[Fac
 def _further_findings(result: Result, room: Room) -> Iterator[Fact]:
     further = result.findings[1:]
     for finding in further[: room.rows]:
-        parts = [f"{wording.fault(finding)} at {wording.place(finding)}"]
-        if finding.repeats:
-            parts.append(count(len(finding.repeats), "repeat"))
-        if finding.seen == "marked":
-            parts.append("only when marked")
-        if not finding.verified:
+        parts = [
+            f"{wording.fault(finding)} at {wording.place(finding)}",
+            *wording.qualifiers(result, finding),
+        ]
+        if not finding.verified and result.backend != "observed":
             parts.append("not verified")
         yield Fact("Also", ", ".join(parts))
     yield from _overflow_line("Also", len(further) - room.rows, "more finding")
@@ -175,7 +178,10 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
         f"{change[:1].upper()}{change[1:]}. {proof}",
         str(folder / layout.FIXED_FILE) if folder else "",
     )
-    options = {"AutoCast": autocast_command(result), "trtexec": trtexec_cure_options(result)}
+    options = {
+        "AutoCast": autocast_command(result),
+        "trtexec": trtexec_cure_options(result, folder or Path()),
+    }
     commands = {label: command for label, command in options.items() if command}
     if room.command and sum(map(len, commands.values())) > room.command:
         yield Fact("Cure", f"The report lists the nodes, and the {' and '.join(commands)} options.")
@@ -191,6 +197,12 @@ def _next_step(result: Result, folder: Path | None) -> Fact:
         if emulated or result.verdict == "untested":
             return Fact("Next", "Run this on a machine with TensorRT and a GPU to test the engine.")
         return Fact("Next", "Nothing to fix. If a test fails, give it the tolerance above.")
+    if result.backend == "observed":
+        if all(wording.is_located(result, finding) for finding in result.findings):
+            return Fact(
+                "Next", "For a reproducer and a verified cure, run on the GPU, without saved tensors."
+            )
+        return Fact("Next", "To locate it, save every tensor, or run on the GPU, without saved tensors.")
     engine_faults = [index for index, finding in enumerate(result.findings) if finding.verdict != "precision"]
     if engine_faults:
         return _report_upstream(result, engine_faults[0], folder)

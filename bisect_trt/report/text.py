@@ -14,9 +14,19 @@ def printable(text: str) -> str:
 
 def code_span(text: str) -> str:
     """For Markdown, where nothing in a code span is markup, a link or a mention."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    padding = " " if "`" in text or not text else ""
+    fence, padding = _fence(text, at_least=1), " " if "`" in text or not text else ""
     return f"{fence}{padding}{printable(text)}{padding}{fence}"
+
+
+def code_block(text: str, language: str = "text") -> str:
+    fence = _fence(text, at_least=3)
+    lines = "\n".join(map(printable, text.rstrip().expandtabs().split("\n")))
+    return f"{fence}{language}\n{lines}\n{fence}"
+
+
+def _fence(text: str, at_least: int) -> str:
+    """More backticks than the text has in a row, so that it cannot end its own quotation."""
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def number(value: float, digits: int = 3) -> str:

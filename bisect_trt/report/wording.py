@@ -1,6 +1,7 @@
 """The words for verdicts, findings and reproducers, so that every report says the same."""
 
 import math
+from collections.abc import Iterator
 
 from bisect_trt.report.text import brackets, count, told_apart
 from bisect_trt.result import Cause, Finding, Mismatch, Reproducer, Result, Verdict
@@ -29,15 +30,12 @@ _MEANINGS: dict[Verdict, str] = {
     "hang": "The engine did not finish building or running in time.",
     "untested": "No fault was found, but that does not show that the engine is right.",
 }
-_RUNTIMES = {
-    "tensorrt": "TensorRT",
-    "tensorrt-rtx": "TensorRT for RTX",
-    "observed": "saved tensors",
-}
+RUNTIMES = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT for RTX"}
 _SEEN = {
     "marked": "Seen only with tensors marked as outputs, not in the engine as you build it.",
     "unmarked": "Marking tensors as outputs hides it, which points to a fusion.",
 }
+_SEEN_IN_SAVED = {"marked": "This tensor is wrong, but no output that was saved shows it."}
 
 
 def tone(verdict: Verdict) -> str:
@@ -47,7 +45,9 @@ def tone(verdict: Verdict) -> str:
 def where(result: Result) -> str:
     if result.backend == "emulator":
         return "(emulator only: TensorRT was not run)"
-    return f"on {_RUNTIMES.get(result.backend, result.backend)} {result.runtime.version}".strip()
+    if result.backend == "observed":
+        return "(saved tensors: no engine was run)"
+    return f"on {RUNTIMES.get(result.backend, result.backend)} {result.runtime.version}".strip()
 
 
 def headline(result: Result) -> str:
@@ -72,12 +72,30 @@ def place(finding: Finding) -> str:
     return f"{finding.node} ({finding.op_type})" if finding.node else "no single node"
 
 
-def visibility(finding: Finding) -> str:
-    return _SEEN.get(finding.seen, "")
+def is_located(result: Result, finding: Finding) -> bool:
+    """From saved outputs alone, a miscompile is put down to the node that writes the wrong one."""
+    if result.backend != "observed" or finding.verdict == "precision":
+        return True
+    return any(row.name == finding.tensor and row.replay_excess is not None for row in result.tensors)
+
+
+def qualifiers(result: Result, finding: Finding) -> Iterator[str]:
+    if not is_located(result, finding):
+        yield "or before it"
+    if finding.repeats:
+        yield count(len(finding.repeats), "repeat")
+    if finding.seen == "marked":
+        yield "not in the outputs" if result.backend == "observed" else "only with tensors marked"
+
+
+def visibility(result: Result, finding: Finding) -> str:
+    return (_SEEN_IN_SAVED if result.backend == "observed" else _SEEN).get(finding.seen, "")
 
 
 def wrong_values(mismatch: Mismatch) -> str:
-    if (mismatch.dtype, mismatch.shape) != (mismatch.actual_dtype, mismatch.actual_shape):
+    # A 16-bit output is compared with fp32 values, so types that differ need not be the fault.
+    differs = (mismatch.dtype, mismatch.shape) != (mismatch.actual_dtype, mismatch.actual_shape)
+    if differs and not mismatch.elements:
         expected = f"{mismatch.dtype}{brackets(mismatch.shape)}"
         actual = f"{mismatch.actual_dtype}{brackets(mismatch.actual_shape)}"
         return f"{mismatch.tensor}: expected {expected}, got {actual}."

@@ -17,13 +17,13 @@ import pytest
 from bisect_trt.errors import InputError, MachineError
 from bisect_trt.report import model_file
 from bisect_trt.report.folder import (
-    PROBES_FILE,
     check_folder,
     finding_folder,
     has_zip,
     load_result,
     save_result,
 )
+from bisect_trt.report.layout import PROBES_FILE
 from tests.report.saved_results import (
     AWKWARD,
     CASES,
