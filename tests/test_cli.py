@@ -1,0 +1,301 @@
+"""The command, run as a user runs it."""
+
+import html
+import json
+import os
+import re
+import resource
+import shlex
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import onnx
+import pytest
+from markdown_it import MarkdownIt
+
+from bisect_trt import Result
+from bisect_trt.report.text import printable
+from bisect_trt.tensors.feeds import load_observed
+from tests.planted import case, chain
+from tests.shell import Shell
+
+OVERFLOW, OVERFLOW_INPUTS, _ = case("layer_norm_pow")
+HEALTHY, HEALTHY_INPUTS, _ = case("ok_absorbed_mask")
+EMULATOR = ("--backend", "emulator")
+AWKWARD = "a'b\"c`d` $(touch pwned) [red]\x1b[2J\r\u202eé"
+
+BACKENDS = """
+import os, pathlib, sys, time
+import bisect_trt
+
+class Noisy:
+    def __init__(self):
+        print("from Python")
+        os.write(1, b"from C")
+
+    def run(self, model, feeds):
+        print("from a worker")
+        outputs = bisect_trt.Emulator().run(model, feeds)
+        is_hit = any(node.op_type == "Identity" for node in model.graph.node)
+        return {name: array * 3 + 1 if is_hit else array for name, array in outputs.items()}
+
+class Stalls:
+    def run(self, model, feeds):
+        pathlib.Path("stalled").touch()
+        time.sleep(600)
+
+class StallsWhenReducing(Noisy):
+    def run(self, model, feeds):
+        is_whole = {"n0", "n4"} <= {node.name for node in model.graph.node}
+        return super().run(model, feeds) if is_whole else Stalls().run(model, feeds)
+
+def quits():
+    sys.exit(1)
+"""
+
+
+def assert_one_line(done, status, words):
+    errors = [line for line in done.stderr.splitlines() if not re.search(r"\d s\)$", line)]
+    assert (done.returncode, done.stdout, len(errors)) == (status, "", 1), done.stderr
+    assert errors[0].startswith("bisect-trt: ")
+    assert words in errors[0]
+
+
+@pytest.fixture
+def shell(tmp_path):
+    shell = Shell(tmp_path)
+    (shell.folder / "backends.py").write_text(BACKENDS)
+    return shell
+
+
+def test_a_fault_is_found_found_again_and_gone_from_the_fixed_model(shell):
+    arguments = (OVERFLOW, "--fp16", "--inputs", OVERFLOW_INPUTS, *EMULATOR)
+    folder = shell.folder / "bisect-graph"
+    done = shell.run(*arguments)
+    assert done.returncode == 1
+    assert done.stdout.startswith("Precision fault: graph in fp16 (emulator only: TensorRT was not run)")
+    assert "--onnx=bisect-graph/fixed.onnx" in done.stdout
+    assert done.stderr.startswith("Loading the model")
+    assert "precision at n11 (Pow)" in done.stderr
+    first = Result.load(folder)
+
+    (folder / "notes.txt").write_text("mine")
+    again = shell.run(*arguments, "--json")
+    assert (again.returncode, again.stdout) == (1, (folder / "result.json").read_text())
+    assert Result.load(folder).findings[0].model == first.findings[0].model
+    assert (folder / "notes.txt").read_text() == "mine"
+
+    fixed = ("bisect-graph/fixed.onnx", "--reference", OVERFLOW, "--inputs", OVERFLOW_INPUTS, *EMULATOR)
+    assert_one_line(shell.run(*fixed, "--out", folder), 2, "this run would replace")
+    cured = shell.run(*fixed)
+    assert (cured.returncode, cured.stdout.split(" (")[0]) == (0, "Healthy: fixed in fp16")
+
+
+def test_with_no_gpu_a_healthy_model_is_untested(shell):
+    done = shell.run(HEALTHY, "--fp16", "--inputs", HEALTHY_INPUTS)
+    assert done.returncode == 3
+    assert done.stdout.startswith("Untested: graph in fp16 (emulator only: TensorRT was not run)")
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-rtx"])
+def test_a_named_backend_never_falls_back(shell, backend):
+    assert_one_line(shell.run(HEALTHY, "--fp16", "--backend", backend), 3, "")
+    assert not (shell.folder / "bisect-graph").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["--fp16"], 2, "Missing argument"),
+        ([HEALTHY, "--fp17"], 2, "--fp16"),
+        ([HEALTHY, "--jobs", "many"], 2, "--jobs"),
+        ([HEALTHY, "--jobs", "0"], 2, "from 1 to 256"),
+        ([HEALTHY, "--fp16", "--bf16"], 2, "one precision"),
+        ([HEALTHY, "--shape", "1x3"], 2, "1x3"),
+        ([HEALTHY, "--backend", "trt"], 2, "Unknown backend"),
+        ([HEALTHY, "--backend", "backends:quits"], 3, "SystemExit"),
+        ([HEALTHY, "--observed", "out.json", "--backend", "tensorrt"], 2, "without an engine"),
+        ([HEALTHY, HEALTHY, *["--inputs", "in.json"] * 3], 2, "once for each"),
+        ([AWKWARD.replace("\r", ""), *EMULATOR], 2, "[red]\\x1b[2J\\u202eé"),
+        (["backends.py", *EMULATOR], 2, "not an ONNX model"),
+        ([HEALTHY, "--inputs", "backends.py", *EMULATOR], 2, "backends.py"),
+        ([HEALTHY, "--out", "backends.py", *EMULATOR], 2, "not a folder"),
+    ],
+)
+def test_a_bad_call_gets_one_line(shell, arguments, status, words):
+    assert_one_line(shell.run(*arguments), status, words)
+
+
+def test_a_read_only_folder_is_refused(shell):
+    (shell.folder / "locked").mkdir(0o555)
+    # Permissions do not stop root, but not even root can make a file in /proc.
+    out = "/proc/bisect" if os.geteuid() == 0 else "locked"
+    assert_one_line(shell.run(HEALTHY, "--out", out, *EMULATOR), 2, "cannot write")
+
+
+def test_a_full_disk_is_no_answer_and_leaves_no_half_result(shell):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    assert_one_line(shell.run(HEALTHY, *EMULATOR, preexec_fn=limit_file_size), 3, "cannot write")
+    assert list((shell.folder / "bisect-graph").iterdir()) == []
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_stdout_is_no_answer(shell):
+    with Path("/dev/full").open("w") as full:
+        assert_one_line(shell.run(HEALTHY, *EMULATOR, stdout=full), 3, "stdout")
+
+
+@pytest.mark.parametrize("arguments", [(HEALTHY, *EMULATOR), (HEALTHY, *EMULATOR, "--json"), ("--help",)])
+def test_a_reader_that_has_left_does_not_change_the_status(shell, arguments):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe:
+        assert shell.run(*arguments, stdout=pipe, stderr=pipe).returncode == 0
+
+
+def test_closed_streams_do_not_change_the_status(shell):
+    assert shell.run(HEALTHY, *EMULATOR, preexec_fn=lambda: os.closerange(0, 3)).returncode == 0
+
+
+def test_an_ascii_locale_spells_out_other_characters(shell):
+    model, _ = chain(2)
+    model.graph.node[-1].output[0] = model.graph.output[0].name = "出力"
+    onnx.save(model, shell.folder / "modèle.onnx")
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = shell.run("modèle.onnx", *EMULATOR, env=env)
+    assert (done.returncode, done.stdout.isascii()) == (0, True)
+    assert "\\u51fa\\u529b" in done.stdout
+    assert Result.load(shell.folder / "bisect-modèle").outputs[0].name == "出力"
+
+
+def test_json_is_alone_on_stdout_when_a_backend_prints(shell):
+    onnx.save(chain(5)[0], shell.folder / "model.onnx")
+    done = shell.run("model.onnx", "--backend", "backends:Noisy", "--json", "--jobs", "1")
+    assert (done.returncode, done.stdout) == (1, (shell.folder / "bisect-model/result.json").read_text())
+    assert json.loads(done.stdout)["verdict"] == "miscompile"
+    assert "from Python" in done.stderr
+    assert "from C" in done.stderr
+
+
+def test_inputs_are_made_up_in_the_shape_given(shell):
+    model, _ = chain(2)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    onnx.save(model, shell.folder / "model.onnx")
+    done = shell.run("model.onnx", "--bf16", "--shape", "x:5x8", *EMULATOR)
+    assert (done.returncode, "inputs were made up" in done.stdout) == (0, True)
+    assert Result.load(shell.folder / "bisect-model").tensors[0].shape == (5, 8)
+
+
+def test_the_spelling_of_an_inputs_file_does_not_matter(shell):
+    feeds = {name: array.round() for name, array in load_observed(HEALTHY_INPUTS)[0].items()}
+    text = json.dumps({name: array.tolist() for name, array in feeds.items()}, indent=1)
+    spellings = {
+        "plain": text.encode(),
+        "byte-order mark": text.encode("utf-8-sig"),
+        "utf-16": text.encode("utf-16"),
+        "crlf": text.replace("\n", "\r\n").encode(),
+        "whole numbers": re.sub(r"\.0\b", "", text).encode(),
+    }
+    assert len(set(spellings.values())) == len(spellings)
+    (shell.folder / "données d'été").mkdir()
+    for name, data in spellings.items():
+        shutil.copy(HEALTHY, shell.folder / f"{name}.onnx")
+        (shell.folder / "données d'été" / f"{name}.json").write_bytes(data)
+    models = [f"{name}.onnx" for name in spellings]
+    done = shell.run(*models, "--fp16", "--inputs", "données d'été/{name}.json", "--json", *EMULATOR)
+    first, *others = (record["outputs"] for record in json.loads(done.stdout))
+    assert (done.returncode, others) == (0, [first] * 4)
+
+
+def test_help_is_grouped_fits_80_columns_and_imports_nothing_heavy(shell):
+    done = shell.run("--help", env={"COLUMNS": "80", "PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.returncode == 0
+    assert max(map(len, done.stdout.splitlines())) <= 80
+    assert "…" not in done.stdout
+    for part in "Precision", "Data", "Engine", "Output", "Examples:", "Exit status":
+        assert part in done.stdout
+    assert not re.search(r"\b(numpy|onnx|loky|jinja2)\b", done.stderr)
+    bare = shell.run(env={"COLUMNS": "80"})
+    assert (bare.returncode, bare.stdout) == (2, done.stdout)
+    assert shell.run("--version").stdout.startswith("bisect-trt 0.")
+
+
+def test_awkward_names_stay_text(shell):
+    model = onnx.load(OVERFLOW)
+    for node in model.graph.node:
+        node.name += AWKWARD
+        for names in node.input, node.output:
+            names[:] = [name + AWKWARD if re.fullmatch(r"t\d+", name) else name for name in names]
+    model.graph.output[0].name += AWKWARD
+    del model.graph.value_info[:]
+    onnx.save(model, shell.folder / f"{AWKWARD}.onnx")
+    done = shell.run(f"{AWKWARD}.onnx", "--fp16", "--inputs", OVERFLOW_INPUTS, "--out", "o", *EMULATOR)
+    issue, script = ((shell.folder / "o" / name).read_bytes().decode() for name in ("issue.md", "repro.py"))
+    assert done.returncode == 1
+    for text in done.stdout, done.stderr, issue, script:
+        assert text.replace("\n", "").isprintable()
+    assert f"n11{printable(AWKWARD)}" in done.stderr
+    assert "[red]\\x1b[2J" in done.stdout
+    compile(script, "repro.py", "exec")
+
+    tokens = MarkdownIt().parse(issue)
+    prose = [child.content for token in tokens for child in token.children or () if child.type == "text"]
+    assert not any("pwned" in text for text in prose)
+    page = (shell.folder / "o/report.html").read_text("utf-8")
+    commands = [token.content for token in tokens if token.info == "sh"]
+    commands += map(html.unescape, re.findall(r">(python -m modelopt[^<]*)<", page))
+    assert len(commands) == 4
+    for command in commands:
+        echoed = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"], cwd=shell.folder)
+        assert echoed.decode().split("\0")[:-1] == shlex.split(command)
+    assert not (shell.folder / "pwned").exists()
+
+
+# A terminal sends Ctrl-C to the workers too.
+@pytest.mark.parametrize(("by", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)])
+def test_an_interrupt_before_the_verdict_is_no_answer(shell, by, send):
+    done = shell.interrupt(HEALTHY, "--backend", "backends:Stalls", "--jobs", "1", by=by, send=send)
+    assert_one_line(done, 3, "Interrupted")
+
+
+def test_several_models_end_in_one_checklist(shell):
+    (shell.folder / "broken.onnx").write_text("no model")
+    arguments = (OVERFLOW, "broken.onnx", HEALTHY, "--fp16", "--inputs", "inputs.json", *EMULATOR)
+    top = shell.folder / "bisect-models"
+    done = shell.run(*arguments)
+    assert (done.returncode, done.stdout) == (1, (top / "checklist.md").read_text())
+    assert done.stdout.startswith("# 3 models: 1 failing, 1 not run, 1 passing")
+    assert "Model 3 of 3" in done.stderr
+    assert Result.load(top / "layer_norm_pow-graph").findings[0].node == "n11"
+    assert Result.load(top / "ok_absorbed_mask-graph").verdict == "healthy"
+
+    again = shell.run("broken.onnx", HEALTHY, "--inputs", "none", "--inputs", HEALTHY_INPUTS, *EMULATOR)
+    assert (again.returncode, again.stdout) == (2, (top / "checklist.md").read_text())
+
+    (top / "checklist.md").write_text("- [x] ticked by me")
+    assert_one_line(shell.run(*arguments), 2, "checklist.md")
+    assert (top / "checklist.md").read_text() == "- [x] ticked by me"
+
+
+def test_each_of_several_models_gets_a_folder_of_its_own(shell):
+    onnx.save(chain(5)[0], shell.folder / "private.onnx")
+    done = shell.run("private.onnx", "private.onnx", "--json", "--out", ".", *EMULATOR)
+    folders = [record["folder"] for record in json.loads(done.stdout)]
+    assert len(set(folders)) == 2
+    assert [Result.load(shell.folder / folder).verdict for folder in folders] == ["healthy"] * 2
+
+
+@pytest.mark.parametrize(("backend", "status"), [("Stalls", 3), ("StallsWhenReducing", 1)])
+def test_ctrl_c_stops_all_models_and_keeps_what_was_found(shell, backend, status):
+    onnx.save(chain(5)[0], shell.folder / "a.onnx")
+    onnx.save(chain(5)[0], shell.folder / "b.onnx")
+    done = shell.interrupt("a.onnx", "b.onnx", "--backend", f"backends:{backend}", "--json")
+    first, second = json.loads(done.stdout)
+    assert done.returncode == status
+    assert "Interrupted" in second["error"]
+    assert "Model 2" not in done.stderr
+    assert first.get("stopped") if status == 1 else "Interrupted" in first["error"]
