@@ -10,7 +10,7 @@ import onnx
 
 from bisect_trt.backends.engine import Engine
 from bisect_trt.diagnose.compare import distance
-from bisect_trt.diagnose.delta import drop_chunks, first
+from bisect_trt.diagnose.delta import drop_all_spare, first
 from bisect_trt.diagnose.examine import Examination
 from bisect_trt.diagnose.formats import FP32
 from bisect_trt.diagnose.judge import judge
@@ -35,13 +35,14 @@ def find_cure(
     engine: Engine,
     samples: Sequence[Examination],
     precision: PrecisionFaults | None,
-    faults: Sequence[EngineFault],
     metadata: Mapping[str, str],
+    faults: Sequence[EngineFault],
 ) -> Cure | None:
     """The first of `samples` is the one that `precision` and `faults` were found on."""
     failing = samples[0]
-    cure = _Trial(engine, samples, precision, faults).cure(metadata)
-    if not cure and precision and not faults and not engine.is_emulator:
+    trial = _Trial(engine, samples, precision, faults)
+    cure = trial.cure(metadata)
+    if not cure and precision and not faults and not (engine.is_emulator or trial.saw_engine_fault):
         # This engine rounds more than the emulator does, so it has to be asked itself.
         damage = failing.bound.damage(failing.run.outputs)
         precision = find_precision_faults(
@@ -60,6 +61,7 @@ class _Trial:
         faults: Sequence[EngineFault],
     ) -> None:
         self._engine, self._samples, self._faults = engine, samples, faults
+        self.saw_engine_fault = False
         self._keep = list(precision.keep_fp32 if precision else ())
         # For each sample, how far its outputs may still be off.
         self._limits = [
@@ -92,7 +94,7 @@ class _Trial:
         changes = accept_first(_remedies(failing.subject, self._faults) if self._faults else [[]])
         if changes is None:
             return None
-        changes = drop_chunks(changes, lambda candidates: accept_first(filter(None, candidates)))
+        changes = drop_all_spare(changes, lambda candidates: accept_first(filter(None, candidates)))
         cured, outputs = self._changed(failing.subject, changes), passed[tuple(changes)]
         errors = (distance(outputs[name], array).error for name, array in failing.bound.expected.items())
         return Cure(
@@ -113,9 +115,10 @@ class _Trial:
             variants = [cured, cured.marking(watched)] if watched else [cured]
             for variant in variants * (_RUNS_IF_UNSTEADY if is_unsteady else 1):
                 run = self._engine.run(variant.build)
-                if run.failure or (sample.bound.damage(run.outputs) > limits).any():
+                if run.failure or (not self._engine.is_emulator and judge(variant, run.outputs).deviations):
+                    self.saw_engine_fault = True
                     return None
-                if not self._engine.is_emulator and judge(variant, run.outputs).deviations:
+                if (sample.bound.damage(run.outputs) > limits).any():
                     return None
                 results.append(run.outputs)
         return results[0]

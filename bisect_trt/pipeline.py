@@ -1,6 +1,7 @@
 """The steps of a run, top to bottom."""
 
 import threading
+from functools import partial
 from typing import Any
 
 from bisect_trt.backends.choose import Choice
@@ -11,10 +12,10 @@ from bisect_trt.diagnose.delta import in_background
 from bisect_trt.errors import MachineError
 from bisect_trt.options import Options
 from bisect_trt.progress import Tracker
-from bisect_trt.result import Result
+from bisect_trt.result import Cure, Result
 from bisect_trt.steps.docket import Docket
-from bisect_trt.steps.intake import take_in
-from bisect_trt.steps.locate import examine_samples, other_type_notes
+from bisect_trt.steps.intake import Intake, take_in
+from bisect_trt.steps.locate import Located, examine_samples, other_type_notes
 from bisect_trt.steps.summarize import summarize
 
 
@@ -42,12 +43,22 @@ def _run(model: Any, inputs: Any, options: Options, engine: Engine) -> Result:
         try:
             engine.expect_probes(located.examination.subject.target.settings)
             other_type = in_background(lambda: other_type_notes(intake, located))
-            docket.reduce_all()
-            engine.tracker.begin("cure")
-            cure = find_cure(
-                engine, located.failing_first, located.precision, docket.engine_faults, intake.model.metadata
-            )
+            cure = _reduce_and_cure(intake, located, docket)
             notes = other_type.result()
         except (Stopped, KeyboardInterrupt):
             engine.stop()
     return summarize(intake, located, docket.findings, cure, notes)
+
+
+def _reduce_and_cure(intake: Intake, located: Located, docket: Docket) -> Cure | None:
+    engine = intake.engine
+    attempt = partial(find_cure, engine, located.failing_first, located.precision, intake.model.metadata)
+    # The cure of a precision fault is known already, so its build need not wait for the reduction.
+    early = None if docket.engine_faults else in_background(lambda: attempt([]))
+    docket.reduce_all()
+    engine.tracker.begin("cure")
+    cure = early.result() if early else attempt(docket.engine_faults)
+    while not cure and docket.look_further():
+        engine.tracker.begin("cure")
+        cure = attempt(docket.engine_faults)
+    return cure

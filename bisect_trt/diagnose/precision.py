@@ -13,7 +13,7 @@ from bisect_trt.backends.reference import ReferenceFailure
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound
 from bisect_trt.diagnose.causes import Loss, name_loss
 from bisect_trt.diagnose.compare import distance, is_float, magnitudes
-from bisect_trt.diagnose.delta import drop_chunks, first
+from bisect_trt.diagnose.delta import drop_all_spare, first
 from bisect_trt.diagnose.replay import Replay, groups, with_operands
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import Survey, emulated_outputs
@@ -93,7 +93,7 @@ def find_precision_faults(
 
     # Nodes that amplify least are the likeliest to be spared.
     needed = graph.in_order(
-        drop_chunks(sorted(graph.in_order(keep), key=lambda name: own_errors.get(name, 0)), accept_first)
+        drop_all_spare(sorted(graph.in_order(keep), key=lambda name: own_errors.get(name, 0)), accept_first)
     )
     clusters = list(_connected(graph, needed))
     losses = [name_loss(subject, nodes, own_errors) for nodes in clusters if not amplifiers.isdisjoint(nodes)]

@@ -29,7 +29,7 @@ def with_nodes(
 
 
 def guesses(graph: Graph, around: Iterable[str]) -> list[frozenset[str]]:
-    """Ever larger sets of nodes near `around`, the smallest first. Most faults are in one of the first few."""
+    """Ever larger sets of nodes near `around`, the smallest first. Most faults are in the first few."""
     start = list(around)
     found = [*_growing(graph, start, parents), *_growing(graph, start, neighbours)]
     found += list(_growing(graph, start, children))[:3]
@@ -51,7 +51,7 @@ def _growing(
 
 
 def drop_nodes(search: Search) -> None:
-    names = [name for name in _farthest_first(search) if name not in search.fault.nodes]
+    names = [name for name in _branch_by_branch(search.best.graph) if name not in search.fault.nodes]
     search.drop("nodes", names, lambda kept: with_nodes(search.best, search.fault, kept))
 
 
@@ -82,10 +82,13 @@ def drop_outputs(search: Search) -> None:
     search.drop("outputs", [name for name in graph.outputs if name not in needed], keeping)
 
 
-def _farthest_first(search: Search) -> list[str]:
-    """Nodes that are far from where the fault was seen tend to go together."""
-    graph = search.best.graph
-    focus = [name for name in (*search.fault.nodes, *search.fault.near) if name in graph.position]
-    near = [name for ring in rings(graph, focus, neighbours) for name in ring]
-    reached = set(near)
-    return [name for name in graph.position if name not in reached] + near[::-1]
+def _branch_by_branch(graph: Graph) -> list[str]:
+    """Depth first, so that the nodes of a branch lie together and can go together."""
+    order: dict[str, None] = {}
+    pending = list(graph.nodes)
+    while pending:
+        node = pending.pop()
+        if node.name not in order:
+            order[node.name] = None
+            pending += parents(graph, node)
+    return list(reversed(order))

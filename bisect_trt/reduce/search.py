@@ -9,7 +9,7 @@ import onnx
 
 from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.reference import ReferenceFailure
-from bisect_trt.diagnose.delta import drop_chunks, first, is_abandoned
+from bisect_trt.diagnose.delta import sweep, first, is_abandoned
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.export import to_skeleton
 from bisect_trt.graph.model import Graph
@@ -29,6 +29,13 @@ class Step:
     # None of the user's values is left in it.
     synthetic: bool
     shrink: Shrink
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """What smaller means."""
+        graph = self.subject.graph
+        operands = sum(len(node.inputs) for node in graph.nodes)
+        return len(graph.nodes), len(graph.outputs), operands, not self.synthetic, self.shrink.elements
 
 
 class Search:
@@ -79,7 +86,7 @@ class Search:
 
     def drop(self, label: str, items: Sequence[Item], make: Callable[[list[Item]], Subject | None]) -> None:
         """Drop as many items as can go. `make` builds the candidate that keeps the given ones."""
-        drop_chunks(items, lambda candidates: self.adopt_first(label, candidates, make))
+        sweep(items, lambda candidates: self.adopt_first(label, candidates, make))
 
     def _probe(self, subject: Subject) -> tuple[Subject, Evidence | None] | None:
         context = (self._fault_digest, self.engine.digest(subject.build), self.attempts, self.fresh)

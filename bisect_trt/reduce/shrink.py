@@ -75,7 +75,7 @@ def _attempts(rate: float) -> int:
 
 
 def _changes(search: Search, passes: list[Callable[[Search], None]]) -> bool:
-    steps = len(search.steps)
+    before = search.steps[-1].size
     for step in passes:
         step(search)
-    return len(search.steps) > steps
+    return search.steps[-1].size < before

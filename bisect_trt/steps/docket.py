@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bisect_trt.backends.engine import Engine
-from bisect_trt.diagnose.delta import first, in_background
-from bisect_trt.diagnose.judge import Deviation, judge
+from bisect_trt.diagnose.delta import first
+from bisect_trt.diagnose.judge import judge
 from bisect_trt.diagnose.layers import first_wrong_layer, layer_of
-from bisect_trt.diagnose.subject import Subject
 from bisect_trt.options import Options
+from bisect_trt.reduce.faults import Fault
 from bisect_trt.reduce.nodes import with_nodes
 from bisect_trt.reduce.probes import ProbeLog
 from bisect_trt.result import Finding
@@ -24,10 +24,15 @@ _MOST_REDUCED = 8
 class Docket:
     def __init__(self, located: Located, engine: Engine, options: Options) -> None:
         self._located, self._engine, self._anonymize = located, engine, options.anonymize
-        self._examination = located.examination
+        self._examination = examination = located.examination
         self._log = ProbeLog(options.resume)
-        self._waiting = list(located.suspects)
         self._done: list[Investigation] = []
+        self._waiting = list(located.suspects)
+        if layer := first_wrong_layer(examination.subject, examination.survey, examination.inspected):
+            hints = [[name for name in layer.nodes if name in examination.subject.graph.position]]
+            self._waiting = [
+                each if each.is_located else replace(each, hints=hints) for each in self._waiting
+            ]
 
     @property
     def findings(self) -> list[Finding]:
@@ -45,25 +50,7 @@ class Docket:
         ]
 
     def reduce_all(self) -> None:
-        examination = self._examination
-        # A precision fault blinds the judge to all that follows it, so the cured model is judged again.
-        rejudged = in_background(self._judge_cured)
-        if layer := first_wrong_layer(examination.subject, examination.survey, examination.inspected):
-            nodes = [name for name in layer.nodes if name in examination.subject.graph.position]
-            self._waiting = [
-                each if each.is_located else replace(each, hints=[nodes]) for each in self._waiting
-            ]
-        self._reduce_waiting(examination.subject, examination.deviations)
-        self._reduce_waiting(*rejudged.result())
-
-    def _reduce_waiting(self, subject: Subject, wrong_outputs: Sequence[Deviation]) -> None:
-        while len(self._done) < _MOST_REDUCED:
-            if not self._waiting:
-                wrong = [deviation.tensor for deviation in self._examination.inside.deviations]
-                wrong += (finding.tensor for finding in self.findings if finding.verdict == "miscompile")
-                if not (unexplained := suspects.unexplained(subject, wrong_outputs, wrong)):
-                    return
-                self._waiting.append(suspects.hidden(subject, unexplained, was_marked=True))
+        while self._waiting and len(self._done) < _MOST_REDUCED:
             suspect = self._waiting[0]
             if not self._is_aftereffect(suspect):
                 self._done.append(investigate(suspect, self._engine, self._log, self._anonymize))
@@ -71,6 +58,31 @@ class Docket:
                     self._engine.tracker.news(self._done[-1].finding.headline)
             del self._waiting[0]
             self._engine.raise_if_stopped()
+
+    def look_further(self) -> bool:
+        """One fault hides another that spoils the same outputs, so judge the model without those known."""
+        faults = [finding for finding, _ in self.engine_faults]
+        if (
+            self._engine.is_emulator
+            or len(self._done) >= _MOST_REDUCED
+            or not all(f.reproducer for f in faults)
+        ):
+            return False
+        precision = self._located.precision
+        cured = self._examination.subject.keeping(precision.keep_fp32 if precision else ())
+        blamed = {name for finding in faults for name in (finding.node, *finding.repeats)}
+        rest = with_nodes(cured, Fault(), [name for name in cured.node_names if name not in blamed])
+        # Where nothing failed to build or run, a failure now would be one of our own making.
+        if not rest or ((run := self._engine.run(rest.build)).failure and not self._examination.run.failure):
+            return False
+        if run.failure:
+            self._waiting.append(suspects.failed(rest, run.failure))
+        elif deviations := judge(rest, run.outputs).deviations:
+            self._waiting.append(suspects.hidden(rest, deviations, bool(self._examination.inside.errors)))
+        else:
+            return False
+        self.reduce_all()
+        return True
 
     def _is_aftereffect(self, suspect: Suspect) -> bool:
         """Engines compute some tensors twice, so an operand that looks right can pass on an error."""
@@ -88,10 +100,3 @@ class Docket:
         return not first(
             shows, [[], [name for name in whole.node_names if name not in earlier]], self._engine.jobs
         )
-
-    def _judge_cured(self) -> tuple[Subject, list[Deviation]]:
-        precision = self._located.precision
-        cured = self._examination.subject.keeping(precision.keep_fp32 if precision else ())
-        if not precision or self._engine.is_emulator:
-            return cured, []
-        return cured, judge(cured, self._engine.run(cured.build).outputs).deviations
