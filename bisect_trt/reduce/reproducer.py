@@ -1,11 +1,12 @@
 """Turns the end of a search into what upstream gets to see."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 
 from bisect_trt.backends.engine import Build
-from bisect_trt.diagnose.bound import tolerance_for
+from bisect_trt.diagnose.bound import OUTPUT_BOUND, tolerance_for
 from bisect_trt.diagnose.compare import as_numbers, describe, is_float
 from bisect_trt.diagnose.judge import Deviation
 from bisect_trt.diagnose.subject import Subject
@@ -14,12 +15,17 @@ from bisect_trt.diagnose.yardstick import MARGIN
 from bisect_trt.graph.anonymize import anonymous_names, renamed
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.export import to_model
-from bisect_trt.graph.model import LOW_TYPES
+from bisect_trt.graph.model import LOW_TYPES, all_nodes
 from bisect_trt.reduce.experiments import Experiments
 from bisect_trt.reduce.faults import Evidence, without_names
 from bisect_trt.reduce.search import Search
 from bisect_trt.reduce.verify import Verification
 from bisect_trt.result import Reproducer, Tolerance
+from bisect_trt.tensors.spec import Array
+
+_UNNAMED = "..."
+# So that a fault still breaks a tolerance that is doubled, as Polygraphy needs it to be.
+_ROOM = 2.5
 
 
 class Publication:
@@ -30,30 +36,34 @@ class Publication:
         self._nodes, self._tensors = anonymous_names(self.build.graph) if anonymize else ({}, {})
         if anonymize:
             graph = renamed(self.build.graph, self._nodes, self._tensors)
+            # Inlined functions leave their domains behind, and those are named after their authors.
+            domains = {"", *(node.domain for node in all_nodes(graph.nodes))}
+            graph = replace(graph, opsets={key: at for key, at in graph.opsets.items() if key in domains})
             feeds = {self.tensor(name): array for name, array in self.build.feeds.items()}
             self.build = Build(graph, feeds, self.build.settings, tuple(map(self.node, self.build.keep_fp32)))
 
     def node(self, name: str) -> str:
-        return self._nodes.get(name, name)
+        return self._nodes.get(name, _UNNAMED) if self.is_anonymous else name
 
     def tensor(self, name: str) -> str:
-        return self._tensors.get(name, name)
+        return self._tensors.get(name, _UNNAMED) if self.is_anonymous else name
 
     def message(self, text: str) -> str:
-        """Only a message from before the renaming holds the user's names."""
-        return without_names(
-            text, {*self._nodes, *self._tensors} - {*self._nodes.values(), *self._tensors.values()}, "..."
-        )
+        """A message from before the renaming, without the user's names."""
+        names = {*self._nodes, *self._tensors}
+        # Compilers turn names into identifiers.
+        return without_names(text, names | {re.sub(r"\W", "_", name) for name in names}, _UNNAMED)
 
     def trial(self, search: Search, fresh: bool) -> Evidence | None:
         run = search.engine.run(self.build, fresh=fresh)
         outputs = {name: run.outputs[self.tensor(name)] for name in self.subject.graph.outputs if run.outputs}
-        message = run.failure and without_names(
-            run.failure.message, [*self._nodes.values(), *self._tensors.values()], "@"
-        )
-        failure = run.failure and replace(run.failure, message=message or "")
+        failure = run.failure and replace(run.failure, message=self._in_users_names(run.failure.message))
         evidence = search.fault.evidence(self.subject, replace(run, outputs=outputs, failure=failure))
         return evidence and replace(evidence, run=replace(evidence.run, failure=run.failure))
+
+    def _in_users_names(self, text: str) -> str:
+        users = {new: old for names in (self._nodes, self._tensors) for old, new in names.items()}
+        return re.sub(r"[^\W_]+_\d+", lambda name: users.get(name[0], name[0]), text)
 
 
 def make_reproducer(
@@ -80,7 +90,10 @@ def make_reproducer(
     if deviation:
         name = deviation.tensor
         mismatch = describe(public.tensor(name), deviation.actual, expected[name], deviation.wrong)
-        tolerances[name] = _separating(deviation, rtol) or tolerances[name]
+        tolerances[name] = _separating(deviation, expected[name], tolerances[name])
+    message = failure.message if failure else None
+    if message and not verification.evidence:
+        message = public.message(message)
     vanishes = []
     if experiments:
         vanishes += ["building in fp32"] * experiments.vanishes_in_fp32
@@ -93,7 +106,7 @@ def make_reproducer(
         tolerances={public.tensor(name): tolerance for name, tolerance in tolerances.items()},
         node=public.node(node),
         mismatch=mismatch,
-        message=public.message(failure.message) if failure else None,
+        message=message,
         synthetic=search.steps[-1].synthetic,
         anonymized=public.is_anonymous,
         runs=verification.runs,
@@ -107,14 +120,24 @@ def make_reproducer(
 
 
 @np.errstate(all="ignore")
-def _separating(deviation: Deviation, rtol: float) -> Tolerance | None:
-    """As wide as rounding may need, but never so wide that the fault passes, even if it is doubled."""
+def _separating(deviation: Deviation, expected: Array, usual: Tolerance) -> Tolerance:
+    """As wide as rounding may need, but never so wide that the fault passes."""
     if deviation.allowed is None or deviation.wrong is None:
-        return None
-    sizes = np.abs(as_numbers(deviation.expected))
-    errors = np.nan_to_num(np.abs(as_numbers(deviation.actual) - as_numbers(deviation.expected)), nan=np.inf)
-    worst = int(np.argmax(np.where(deviation.wrong, errors, 0)))
-    rtol = min(rtol, float(errors[worst] / sizes[worst]) / 2.5) if is_float(deviation.expected) else 0
-    needed = deviation.allowed - rtol * sizes
-    atol = min(float(needed[np.isfinite(needed)].max(initial=0)), float(errors[worst]) / 2.5)
+        return usual
+    sizes = np.abs(as_numbers(expected))
+    errors = np.abs(as_numbers(deviation.actual) - as_numbers(expected))
+    errors = np.where(deviation.wrong, np.where(np.isnan(errors), np.inf, errors), 0)
+    worst = int(np.argmax(errors))
+    most_atol = float(errors[worst]) / _ROOM
+    most_rtol = float(np.fmin(most_atol / sizes[worst], OUTPUT_BOUND)) if is_float(expected) else 0
+    # The judge allowed for the last nodes only, where earlier tensors are outputs too.
+    allowed = np.maximum(deviation.allowed, usual.atol + usual.rtol * sizes)
+
+    def largest(values: Array) -> float:
+        return float(values[np.isfinite(values)].max(initial=0))
+
+    atol = min(largest(allowed - min(usual.rtol, most_rtol) * sizes), most_atol)
+    rtol = min(
+        max(largest((allowed - atol) / sizes), usual.rtol) if atol == most_atol else usual.rtol, most_rtol
+    )
     return Tolerance(float(f"{atol:.2g}"), float(f"{rtol:.2g}"))

@@ -1,13 +1,16 @@
 """Changes what nodes read: skips nodes in a chain, and drops operands of nodes such as Concat."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from bisect_trt.diagnose.subject import Subject
-from bisect_trt.graph.cut import ancestors, part
+from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.model import Graph, Node
-from bisect_trt.graph.ops import VARIADIC, shape_slots
-from bisect_trt.reduce.search import Search, rebuilt
+from bisect_trt.graph.ops import VARIADIC
+from bisect_trt.reduce.axes import data_operands
+from bisect_trt.reduce.refit import refit
+from bisect_trt.reduce.search import Search
+from bisect_trt.reduce.variant import variant
 
 
 def bypass_nodes(search: Search) -> None:
@@ -21,23 +24,22 @@ def bypass_nodes(search: Search) -> None:
     }
 
     def keeping(kept: list[str]) -> Subject | None:
-        stays, sources, nodes = set(kept), dict[str, str](), []
-        for node in graph.nodes:
-            if node.name in detours and node.name not in stays:
-                sources[node.writes[0]] = sources.get(detours[node.name], detours[node.name])
-            else:
-                nodes.append(node.reading(sources))
-        return _with(search, subject, nodes)
+        stays, sources = set(kept), dict[str, str]()
+        for name, source in detours.items():
+            if name not in stays:
+                sources |= dict.fromkeys(graph.node(name).writes, sources.get(source, source))
+        return _with(search, subject, graph.nodes, sources)
 
     search.drop("bypass", list(detours), keeping)
 
 
 def _main_operand(graph: Graph, node: Node) -> str | None:
     """The computed tensor that can best stand in for the node's result."""
-    if len(node.writes) != 1 or node.writes[0] in graph.outputs:
+    used = [name for name in node.writes if name in graph.consumers or name in graph.outputs]
+    if not used or any(name in graph.outputs for name in used):
         return None
-    result = graph.types[node.writes[0]]
-    data = (name for slot, name in enumerate(node.inputs) if slot not in shape_slots(node))
+    result = graph.types[used[0]]
+    data = node.reads if node.bodies else data_operands(node)
     alike = [name for name in data if name in graph.producer and graph.dtype(name) == result.dtype]
     return min(alike, key=lambda name: graph.types[name].shape != result.shape, default=None)
 
@@ -60,14 +62,18 @@ def drop_operands(search: Search) -> None:
                     return None
                 node = replace(node, inputs=inputs)
             nodes.append(node)
-        return _with(search, subject, nodes)
+        return _with(search, subject, nodes, {})
 
     search.drop("operands", slots, keeping)
 
 
-def _with(search: Search, subject: Subject, nodes: Iterable[Node]) -> Subject | None:
-    changed = replace(subject.graph, nodes=tuple(nodes))
-    graph = part(changed, ancestors(changed, changed.outputs), changed.outputs)
-    return (
-        rebuilt(subject, graph, subject.feeds) if graph.position.keys() >= set(search.fault.nodes) else None
-    )
+def _with(
+    search: Search, subject: Subject, nodes: Sequence[Node], sources: Mapping[str, str]
+) -> Subject | None:
+    """What the outputs still need of `nodes`, with weights and shapes fitted to what those now read."""
+    changed = replace(subject.graph, nodes=tuple(node.reading(sources) for node in nodes))
+    needed = {node.name for node in ancestors(changed, changed.outputs)}
+    if not needed.issuperset(search.fault.nodes):
+        return None
+    refitted = refit(subject, [node for node in nodes if node.name in needed], {}, sources)
+    return refitted and variant(subject, *refitted)

@@ -1,161 +1,123 @@
 """Replaces the user's weights, inputs and activations with made-up values that show the same fault."""
 
-import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
+from onnx import AttributeProto, numpy_helper
 
-from bisect_trt.diagnose.compare import MASK_SIZE, as_numbers, is_float, magnitudes, rms
-from bisect_trt.diagnose.formats import BF16, FP16
+from bisect_trt.diagnose.compare import is_float
 from bisect_trt.diagnose.subject import Subject
-from bisect_trt.graph.arrays import as_type, rounded
-from bisect_trt.graph.cut import ancestors
-from bisect_trt.graph.model import all_nodes
-from bisect_trt.graph.ops import LOOKUPS, MEASURES, shape_operands
+from bisect_trt.graph.arrays import as_type, stored
+from bisect_trt.graph.model import Node, all_nodes
+from bisect_trt.graph.ops import LOOKUPS
+from bisect_trt.reduce.private import Holder, private_values, shape_values
+from bisect_trt.reduce.recipes import PLAIN_RECIPES, RECIPES
 from bisect_trt.reduce.search import Search
+from bisect_trt.reduce.variant import variant, within_table
 from bisect_trt.tensors.spec import Array
 
-# A recipe learns nothing of an array but its shape, its sign and the power of two of its size.
-Recipe = Callable[[Array, np.random.Generator], Array]
-
-# A few constant indices say which elements an operation picks. More than this are data.
-_FEW_INDICES = 16
-# Trying tensors one by one takes a round of probes for each.
-_MOST_ONE_BY_ONE = 32
-
-
-def _power_of_two(size: float) -> float:
-    return float(2.0 ** math.floor(math.log2(size))) if size else 1.0
-
-
-def _extreme(array: Array) -> float:
-    """The power of two under the largest element, with that element's sign."""
-    largest = magnitudes(array)[1]
-    return _power_of_two(largest) * (-1 if largest and not (as_numbers(array) == largest).any() else 1)
-
-
-def _small_integers(array: Array, random: np.random.Generator) -> Array:
-    return random.choice([-3, -2, -1, 1, 2, 3] if is_float(array) else [0, 1], array.shape)
-
-
-def _small_positives(array: Array, random: np.random.Generator) -> Array:
-    return random.integers(array.dtype.kind != "b", 4, array.shape)
-
-
-def _noise(array: Array, random: np.random.Generator) -> Array:
-    values = as_numbers(array)
-    scale = _power_of_two(rms(values[np.abs(values) < MASK_SIZE]))
-    noise = rounded(random.standard_normal(array.shape) * scale * 1.5, BF16.numpy)
-    return noise if (values < 0).any() else np.abs(noise)
-
-
-def _up_to_extreme(array: Array, random: np.random.Generator) -> Array:
-    return rounded(np.array(random.uniform(0.5, 2, array.shape) * _extreme(array)), BF16.numpy)
-
-
-def _ramp(array: Array, _: np.random.Generator) -> Array:
-    return np.linspace(0, _extreme(array), array.size).round().reshape(array.shape)
-
-
-def _full(array: Array, _: np.random.Generator) -> Array:
-    return np.full(array.shape, _extreme(array))
-
-
-def _zeros(array: Array, _: np.random.Generator) -> Array:
-    return np.zeros(array.shape)
-
-
-# The plainest first. A recipe is listed twice where another draw may show what the first did not.
-_RECIPES: list[Recipe] = [
-    _small_integers,
-    _small_positives,
-    _small_integers,
-    _noise,
-    _up_to_extreme,
-    _full,
-    _zeros,
-    _ramp,
-    _noise,
-]
+# With more values than this that nothing can stand in for, further probes are unlikely to clear them all.
+_MOST_STUCK = 3
 
 
 def replace_values(search: Search) -> None:
-    if search.steps[-1].synthetic:
+    last = search.steps[-1]
+    # Made-up values look like any others, so a second try on the same candidate would never end.
+    if last.synthetic or last.shrink.step == "values":
         return
-    subject = search.best
-    real = private_values(subject)
+    real = private_values(last.subject)
     if not real:
-        search.steps[-1] = replace(search.steps[-1], synthetic=True)
+        search.steps[-1] = replace(last, synthetic=True)
         return
-    recipes = range(len(_RECIPES))
-    at_once = (dict.fromkeys(real, recipe) for recipe in recipes)
-    if search.adopt_first("values", at_once, partial(_made_up, subject), synthetic=True):
+    left = dict(real)
+
+    def replaces(group: Collection[Holder]) -> int | None:
+        make = partial(_made_up, search.best, {holder: real[holder] for holder in group})
+        recipe = search.adopt_first("values", range(len(RECIPES)), make, synthetic=len(group) == len(left))
+        for holder in group if recipe is not None else ():
+            del left[holder]
+        return recipe
+
+    if (recipe := replaces(real)) is not None:
+        if recipe >= PLAIN_RECIPES and len(real) > 1:
+            _simplify(search, real)
         return
-    # One tensor may have to change before another can.
-    for name in [*real, *real] if 1 < len(real) <= _MOST_ONE_BY_ONE else []:
-        choices = ({name: recipe} for recipe in recipes if name in real)
-        if search.adopt_first("values", choices, partial(_made_up, search.best), synthetic=real == [name]):
-            real.remove(name)
+    groups, stuck = _halves(list(real)), list[Holder]()
+    while groups and len(stuck) <= _MOST_STUCK:
+        if replaces(group := groups.pop()) is None:
+            groups += _halves(group)
+            stuck += group if len(group) == 1 else []
+    # One value may have to change before another can.
+    for holder in [] if groups else stuck:
+        replaces([holder])
 
 
-def private_values(subject: Subject) -> list[str]:
-    """Inputs and constants that hold data. Those that define an operation, such as axes, are left out."""
+def _halves(holders: list[Holder]) -> list[list[Holder]]:
+    middle = len(holders) // 2
+    return [holders[middle:], holders[:middle]] if middle else []
+
+
+def _simplify(search: Search, real: Mapping[Holder, Array]) -> None:
+    """Small integers for all that can take them, so that the values which matter stand out."""
+    subject = search.best
+
+    def keeping(kept: list[Holder]) -> Subject | None:
+        return _made_up(subject, {holder: array for holder, array in real.items() if holder not in kept}, 0)
+
+    search.drop("values", list(real), keeping)
+
+
+def _made_up(subject: Subject, real: Mapping[Holder, Array], recipe: int) -> Subject | None:
     graph = subject.graph
-    nodes = list(all_nodes(graph.nodes))
-    shapes = {name for node in nodes for name in shape_operands(node)}
-    measured = {name for node in nodes if node.op in MEASURES for name in node.reads}
-    shaping = (
-        node for node in ancestors(graph, shapes & subject.static, measured) if node.op not in MEASURES
+    # A made-up shape could ask for any amount of memory.
+    if not shape_values(subject).isdisjoint(real):
+        return None
+    new = {holder: _values(holder, array, recipe) for holder, array in real.items()}
+    if any(array.dtype.kind == "O" for array in new.values()):
+        return None
+    for node in all_nodes(graph.nodes):
+        if node.op in LOOKUPS and node.inputs[1] in new:
+            table = graph.type_of(node.inputs[0]).shape
+            if table and (rows := tuple(n for n in table if isinstance(n, int))) == table:
+                new[node.inputs[1]] = within_table(node, rows, new[node.inputs[1]])
+
+    def replaced(arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: stored(new[name], a.dtype) if name in new else a for name, a in arrays.items()}
+
+    def with_new_attributes(node: Node) -> Node:
+        node = node.with_bodies(lambda body: replace(body, nodes=tuple(map(with_new_attributes, body.nodes))))
+        keys = (key for key in node.attributes if (node.name, key) in new)
+        return node.with_attributes(**{key: _like(node.attributes[key], new[node.name, key]) for key in keys})
+
+    changed = replace(
+        graph,
+        nodes=tuple(map(with_new_attributes, graph.nodes)),
+        constants=replaced(graph.constants),
+        originals=replaced(graph.originals),
     )
-    shapes.update(name for node in shaping for name in node.reads)
-    indices = {node.inputs[1] for node in nodes if node.op in LOOKUPS}
-
-    def is_defining(name: str, array: Array) -> bool:
-        if not array.size or (name in shapes and array.size <= _FEW_INDICES):
-            return True
-        if name not in graph.constants or array.dtype.kind in "OSU":
-            return False
-        if name in indices:
-            return array.size <= _FEW_INDICES
-        return array.size == 1 and (not is_float(array) or _is_plain(graph.originals.get(name, array)))
-
-    return [
-        name for name, array in {**subject.feeds, **graph.constants}.items() if not is_defining(name, array)
-    ]
-
-
-def _is_plain(scalar: Array) -> bool:
-    """Typed by a person, as an epsilon, an exponent or a mask is, rather than learned."""
-    size = abs(float(as_numbers(scalar)[0]))
-    if not 0 < size < MASK_SIZE or size in (FP16.largest, _power_of_two(size)):
-        return True
-    return bool(
-        as_type(np.array(float(f"{size:.2g}")), scalar.dtype) == as_type(np.array(size), scalar.dtype)
-    )
+    return variant(subject, changed, replaced(subject.feeds))
 
 
 @np.errstate(all="ignore")
-def _made_up(subject: Subject, recipes: Mapping[str, int]) -> Subject | None:
-    graph = subject.graph
-    feeds, constants, originals = dict(subject.feeds), dict(graph.constants), dict(graph.originals)
-    for name, recipe in recipes.items():
-        holder = feeds if name in feeds else constants
-        array = originals.get(name, holder[name])
-        if array.dtype.kind in "OSU":
-            return None
-        random = np.random.default_rng([recipe, zlib.crc32(name.encode())])
-        values = as_type(np.asarray(_RECIPES[recipe](array, random)), array.dtype)
-        holder[name] = as_type(values, holder[name].dtype)
-        if name in originals:
-            originals[name] = values
-    candidate = Subject.of(replace(graph, constants=constants, originals=originals), feeds, subject.target)
-    return candidate if _finite_outputs(candidate) >= _finite_outputs(subject) else None
+def _values(holder: Holder, real: Array, recipe: int) -> Array:
+    if real.dtype.kind == "S":
+        return np.arange(real.size).reshape(real.shape).astype("S")
+    if real.dtype.kind == "O":
+        return np.full(real.shape, None)
+    random = np.random.default_rng([recipe, zlib.crc32(repr(holder).encode())])
+    values = np.asarray(RECIPES[recipe](real, random))
+    if real.dtype.kind in "iu":
+        values = values.clip(np.iinfo(real.dtype).min, np.iinfo(real.dtype).max)
+    return (
+        stored(as_type(values, np.dtype(np.float32)), real.dtype)
+        if is_float(real)
+        else as_type(values, real.dtype)
+    )
 
 
-def _finite_outputs(subject: Subject) -> set[str]:
-    return {
-        name for name, array in subject.expected.items() if not is_float(array) or np.isfinite(array).all()
-    }
+def _like(attribute: AttributeProto, array: Array) -> Any:
+    return numpy_helper.from_array(array) if attribute.type == AttributeProto.TENSOR else array.tolist()
