@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 from bisect_trt.report.bundle import write_bundle
+from bisect_trt.report.bindings import output_types
 from bisect_trt.report.commands import (
     autocast_command,
     polygraphy_command,
@@ -164,3 +165,9 @@ def test_a_cure_that_marks_a_tensor_is_only_in_the_fixed_model():
     result = result_of(runtime=TENSORRT_11, cure=replace(cure(), mark_outputs=("t",)))
     assert (autocast_command(result), trtexec_cure_options(result)) == ("", "--onnx=fixed.onnx --noTF32")
     assert (autocast_command(result_of()), trtexec_cure_options(result_of())) == ("", "")
+
+
+def test_a_16_bit_output_with_wrong_values_keeps_its_declared_type():
+    reproducer = negation(dtype=np.float16)
+    against_fp32 = replace(reproducer, mismatch=replace(reproducer.mismatch, dtype="float32"))
+    assert output_types(against_fp32) == {"y": "float16"}

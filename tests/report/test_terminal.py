@@ -34,7 +34,7 @@ def test_a_precision_fault_gives_node_cause_values_reproducer_and_cure():
         str(Path("out/minimal.onnx")),
         "Keep 2 nodes in fp32 (n3, n4)",
         autocast_command(result),
-        trtexec_cure_options(result),
+        trtexec_cure_options(result, Path("out")),
     ):
         assert part in text
 
