@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_trt.report.bundle import write_bundle
 from bisect_trt.report.bindings import output_types
+from bisect_trt.report.bundle import write_bundle
 from bisect_trt.report.commands import (
     autocast_command,
     polygraphy_command,
