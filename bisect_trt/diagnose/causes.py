@@ -28,13 +28,16 @@ class Loss:
     nodes: tuple[str, ...] = ()
 
 
-def name_loss(subject: Subject, names: Sequence[str], own_errors: Mapping[str, float]) -> Loss:
+def name_loss(
+    subject: Subject, names: Sequence[str], reach: Sequence[str], own_errors: Mapping[str, float]
+) -> Loss:
+    """`names` have to stay in fp32, and the error becomes large in one of `reach`."""
     graph, held = subject.graph, subject.target.format
     nodes = [graph.node(name) for name in names]
 
     def symptom_of(source: Node) -> Node:
         reached = downstream(graph, source.writes)
-        after = [node for node in nodes if reached.intersection(node.writes)]
+        after = [node for node in map(graph.node, reach) if reached.intersection(node.writes)]
         worst = min(max(own_errors.get(node.name, 0) for node in after), 1)
         return next(node for node in after if own_errors.get(node.name, 0) >= worst / 2)
 

@@ -1,9 +1,9 @@
 """Finds the nodes at which a format loses what the outputs need, by keeping nodes in fp32."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import count
 
 import numpy as np
 
@@ -17,15 +17,16 @@ from bisect_trt.diagnose.delta import drop_all_spare, first
 from bisect_trt.diagnose.replay import Replay, groups, with_operands
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import Survey, emulated_outputs
+from bisect_trt.graph.arrays import rounded
 from bisect_trt.graph.cut import children, parents, rings
-from bisect_trt.graph.model import LOW_TYPES, Graph, Node
-from bisect_trt.graph.ops import STEPS, is_random
+from bisect_trt.graph.model import FLOAT, LOW_TYPES, Graph, Node
+from bisect_trt.graph.ops import MOVES, STEPS, is_random
 from bisect_trt.tensors.spec import Array
 
 # A node amplifies error if rounding just its operands and result moves the result by this many units.
 AMPLIFICATION = 8
 # How far from an amplifier the value may have been lost. Any further, and it is error building up.
-_REACH = 2
+_REACH = 4
 # A cure is done when the error is down to this, or to AMPLIFICATION units.
 _CURED = 0.01
 
@@ -79,9 +80,8 @@ def find_precision_faults(
     if not cured.any():
         if not must_cure:
             return None
-        return PrecisionFaults(
-            [name_loss(subject, graph.in_order(seeds)[:1], own_errors)], (), damage, own_errors
-        )
+        earliest = graph.in_order(seeds)[:1]
+        return PrecisionFaults([name_loss(subject, earliest, earliest, own_errors)], (), damage, own_errors)
     near_best = np.minimum(np.maximum(1.5 * best, good), np.where(best <= 1, 1, np.inf))
     limits = np.where(
         cured, near_best, np.maximum(1.5 * np.maximum(damage, best) * damaged, np.maximum(best, 1))
@@ -95,12 +95,11 @@ def find_precision_faults(
     needed = graph.in_order(
         drop_all_spare(sorted(graph.in_order(keep), key=lambda name: own_errors.get(name, 0)), accept_first)
     )
-    clusters = list(_connected(graph, needed))
-    losses = [name_loss(subject, nodes, own_errors) for nodes in clusters if not amplifiers.isdisjoint(nodes)]
-    losses = losses or [name_loss(subject, needed, own_errors)]
-    return PrecisionFaults(
-        sorted(losses, key=lambda loss: graph.position[loss.source]), needed, limits, own_errors
-    )
+    clusters = [(nodes, _with_followers(subject, nodes)) for nodes in _connected(graph, needed)]
+    clusters = [(nodes, reach) for nodes, reach in clusters if not amplifiers.isdisjoint(reach)]
+    losses = [name_loss(subject, *cluster, own_errors) for cluster in clusters or [(needed, needed)]]
+    losses.sort(key=lambda loss: graph.position[loss.source])
+    return PrecisionFaults(losses, needed, limits, own_errors)
 
 
 def _own_errors(subject: Subject) -> dict[str, float]:
@@ -108,10 +107,20 @@ def _own_errors(subject: Subject) -> dict[str, float]:
     graph, errors = subject.graph, dict[str, float]()
     convert = partial(emulate, tf32=subject.target.settings.tf32)
     tensors = [name for name in subject.reference.types if not is_random(graph.producer[name], graph)]
+    held = subject.target.format
+    roundable = {
+        name
+        for name in tensors
+        if graph.dtype(name) == FLOAT and graph.producer[name].name not in subject.target.pinned
+    }
     for group in groups(graph, tensors):
         values = subject.reference.fetch(with_operands(graph, group, subject.reference.types))
+        # A node in fp32 rounds nothing itself, but it amplifies what was rounded before it.
+        given = {
+            name: rounded(array, held.numpy) if name in roundable else array for name, array in values.items()
+        }
         try:
-            emulated = Replay(subject.typed, subject.feeds, values, group).runner(convert)()
+            emulated = Replay(subject.typed, subject.feeds, given, group).runner(convert)()
         except ReferenceFailure:
             continue
         for name in group:
@@ -140,12 +149,7 @@ class _Neighbourhood:
 
 def _neighbourhoods(subject: Subject, survey: Survey, seeds: set[str]) -> Iterator[_Neighbourhood]:
     """Ever wider sets of nodes to keep, and at last all of them."""
-    graph, typed = subject.graph, subject.typed
-    low = {
-        node.name
-        for node in typed.nodes
-        if any(typed.dtype(name) in LOW_TYPES for name in (*node.reads, *node.writes))
-    }
+    graph, low = subject.graph, _low_nodes(subject)
     too_large = {name for name, row in survey.rows.items() if row.max_abs > subject.target.format.largest}
 
     def across_overflow(graph: Graph, node: Node) -> list[Node]:
@@ -153,11 +157,43 @@ def _neighbourhoods(subject: Subject, survey: Survey, seeds: set[str]) -> Iterat
         names = [name for name in (*node.reads, *node.writes) if name in too_large]
         return [other for name in names for other in (graph.producer[name], *graph.consumers.get(name, ()))]
 
-    for radius, near in enumerate(accumulate(rings(graph, graph.in_order(seeds), _adjacent))):
+    def past_exact(graph: Graph, node: Node) -> list[Node]:
+        """A node that rounds nothing is no step, however many of them a value passes through."""
+        return parents(graph, node) if node.op in MOVES or node.name not in low else []
+
+    near, rim = set(seeds), set(seeds)
+    for radius in count():
         if radius <= _REACH or radius.bit_count() == 1:
-            nodes = {name for ring in rings(graph, near, across_overflow) for name in ring}
-            yield _Neighbourhood(radius, nodes & low)
-    yield _Neighbourhood(_REACH + 1, low & graph.position.keys())
+            yield _Neighbourhood(radius, _reached(graph, near, across_overflow) & low)
+        adjacent = {other.name for name in rim for other in _adjacent(graph, graph.node(name))}
+        rim = _reached(graph, adjacent - near, past_exact) - near
+        if not rim:
+            break
+        near |= rim
+    yield _Neighbourhood(_REACH + 1, low)
+
+
+def _low_nodes(subject: Subject) -> set[str]:
+    typed = subject.typed
+    nodes = (node for node in typed.nodes if node.name in subject.graph.position)
+    return {
+        node.name
+        for node in nodes
+        if any(typed.dtype(name) in LOW_TYPES for name in (*node.reads, *node.writes))
+    }
+
+
+def _with_followers(subject: Subject, nodes: tuple[str, ...]) -> tuple[str, ...]:
+    """An error can grow in a node that is in fp32 already."""
+    low = _low_nodes(subject)
+    followers = _reached(
+        subject.graph, nodes, lambda graph, node: [n for n in children(graph, node) if n.name not in low]
+    )
+    return subject.graph.in_order(followers)
+
+
+def _reached(graph: Graph, start: Iterable[str], step: Callable[[Graph, Node], list[Node]]) -> set[str]:
+    return {name for ring in rings(graph, start, step) for name in ring}
 
 
 def _adjacent(graph: Graph, node: Node) -> list[Node]:
@@ -166,11 +202,12 @@ def _adjacent(graph: Graph, node: Node) -> list[Node]:
 
 def _connected(graph: Graph, nodes: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     left = set(nodes)
+
+    def within(graph: Graph, node: Node) -> list[Node]:
+        return [other for other in _adjacent(graph, node) if other.name in left]
+
     for name in nodes:
         if name in left:
-            within = rings(
-                graph, [name], lambda graph, node: [n for n in _adjacent(graph, node) if n.name in left]
-            )
-            cluster = [member for ring in within for member in ring]
+            cluster = _reached(graph, [name], within)
             left.difference_update(cluster)
             yield graph.in_order(cluster)

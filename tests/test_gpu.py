@@ -1,0 +1,99 @@
+"""The cases on a real engine. Their verdicts were recorded with TensorRT for RTX 1.6.1 on Hopper GPUs."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from bisect_trt import bisect
+from bisect_trt.backends.reference import Program
+from bisect_trt.errors import NoGpuError
+from bisect_trt.graph.load import load_model
+from bisect_trt.report.commands import polygraphy_command
+from bisect_trt.report.folder import finding_folder
+from bisect_trt.tensors.feeds import load_feeds
+from bisect_trt.tensors.write import outputs_json
+from tests.planted import CASES, case
+
+pytestmark = pytest.mark.gpu
+NAMES = sorted(folder.name for folder in CASES.iterdir() if folder.is_dir())
+LOST_A_CONSTANT = ("epsilon_underflow", "masked_row")
+
+
+def on_gpu(model, inputs, precision=None, **options):
+    try:
+        result = bisect(model, inputs, precision, "tensorrt-rtx", jobs=4, progress=False, **options)
+    except NoGpuError as error:
+        pytest.skip(str(error))
+    if not result.runtime.version.startswith("1.6.1"):
+        pytest.skip(f"The verdicts are those of 1.6.1, not {result.runtime.version}.")
+    return result
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_case(name, tmp_path):
+    model, inputs, facts = case(name)
+    result = on_gpu(model, inputs, facts["precision"])
+    for finding in result.findings:
+        rate = finding.reproducer and f"{finding.reproducer.failures}/{finding.reproducer.runs}"
+        print(name, finding.headline, len(finding.nodes), rate, result.cure, result.probes, result.seconds)
+    # exact_2624 has no verdict, as it depends on what the process ran before.
+    assert result.verdict == (facts["tensorrt"] or result.verdict)
+    if result.verdict == "healthy":
+        return
+    finding = result.findings[0]
+    assert finding.verified
+    assert finding.node in facts.get("culprits", finding.nodes)
+    assert len(finding.nodes) <= facts.get("smallest_known", 3)
+    if result.verdict == "precision":
+        assert 1 <= len(result.keep_fp32) <= 4
+        assert on_gpu(result.cure.model, inputs, reference=model).verdict == "healthy"
+    check_upstream_can_run_it(result, result.save(tmp_path / "out") / finding_folder(result, 0), tmp_path)
+
+
+def check_upstream_can_run_it(result, folder, tmp_path):
+    (tmp_path / "bisect_trt.py").write_text("raise ImportError('upstream does not have it')")
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]),
+    }
+    reproducer = result.findings[0].reproducer
+    healthy = shutil.copytree(folder, tmp_path / "healthy")
+    put_healthy_graph(healthy)
+
+    def start(command, where):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, cwd=where, env=environment, shell=isinstance(command, str), **pipes)
+
+    commands = ([sys.executable, "repro.py"], polygraphy_command(result, reproducer))
+    runs = [start(command, where) for where in (folder, healthy) for command in commands]
+    logs = [run.communicate()[0] for run in runs]
+    script, polygraphy, *on_healthy = (run.returncode for run in runs)
+    assert (script, on_healthy) == (1, [0, 0]), logs
+    if reproducer.failures == reproducer.runs:
+        assert polygraphy == 1, logs[1]
+        assert ("Myelin" if reproducer.message else "FAILED") in logs[1]
+        assert "Traceback" not in logs[1]
+
+
+def put_healthy_graph(folder):
+    path, inputs, _ = case("ok_linear_clip")
+    model = load_model(path)
+    (feeds,) = load_feeds(inputs, model.specs)
+    expected = Program(model.fitted(feeds), model.graph.outputs).run(feeds)
+    shutil.copy(path, folder / "minimal.onnx")
+    shutil.copy(inputs, folder / "inputs.json")
+    (folder / "expected.json").write_bytes(outputs_json(expected, "onnxruntime"))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if (CASES / name / "typed.onnx").exists()])
+def test_typed_case(name):
+    model, inputs, facts = case(name)
+    typed = model.with_name("typed.onnx")
+    result = on_gpu(typed, inputs, reference=model if name in LOST_A_CONSTANT else None)
+    print(name, result.verdict, [(finding.node, len(finding.nodes)) for finding in result.findings])
+    assert (result.verdict, result.precision) == (facts["tensorrt"] or result.verdict, facts["precision"])
+    if name in LOST_A_CONSTANT:
+        assert on_gpu(typed, inputs).verdict == "precision"
