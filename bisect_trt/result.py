@@ -213,6 +213,8 @@ class Result:
     stopped: bool = False
     # Real values may go into reproducer.zip.
     include_data: bool = False
+    # The user's fp32 model, as they gave its path. None where there is no such file.
+    fp32_file: str | None = None
     probes: int = 0
     # Wall time by step, and in all under "total".
     seconds: dict[str, float] = field(default_factory=dict)

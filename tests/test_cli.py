@@ -76,6 +76,7 @@ def test_a_fault_is_found_found_again_and_gone_from_the_fixed_model(shell):
     done = shell.run(*arguments)
     assert done.returncode == 1
     assert done.stdout.startswith("Precision fault: graph in fp16 (emulator only: TensorRT was not run)")
+    assert f"--onnx_path {shlex.quote(str(OVERFLOW))} " in done.stdout
     assert "--onnx=bisect-graph/fixed.onnx" in done.stdout
     assert done.stderr.startswith("Loading the model")
     assert "precision at n11 (Pow)" in done.stderr
@@ -293,7 +294,7 @@ def test_each_of_several_models_gets_a_folder_of_its_own(shell):
 def test_ctrl_c_stops_all_models_and_keeps_what_was_found(shell, backend, status):
     onnx.save(chain(5)[0], shell.folder / "a.onnx")
     onnx.save(chain(5)[0], shell.folder / "b.onnx")
-    done = shell.interrupt("a.onnx", "b.onnx", "--backend", f"backends:{backend}", "--json")
+    done = shell.interrupt("a.onnx", "b.onnx", "--backend", f"backends:{backend}", "--json", send=os.killpg)
     first, second = json.loads(done.stdout)
     assert done.returncode == status
     assert "Interrupted" in second["error"]

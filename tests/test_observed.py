@@ -80,6 +80,12 @@ def test_wrong_values_in_a_16_bit_output_are_not_called_a_wrong_type():
     assert "y[1]: expected 2, got inf (1 of 2 elements wrong)" in summary(result)
 
 
+def test_an_output_that_was_not_saved_is_not_said_to_be_right(polygraphy_file):
+    result = judged({"t8": load_observed(polygraphy_file)[0]["t8"]})
+    assert result.outputs == ()
+    assert "were not judged: 't21'" in summary(result)
+
+
 def test_tensors_that_cannot_be_judged_are_refused():
     with pytest.raises(InputError, match="inputs that gave them"):
         judged({"t21": [1.0]}, inputs=None)

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
@@ -29,6 +29,16 @@ class Stopped(Exception):
     """The time limit or Ctrl-C has ended the run."""
 
 
+@contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """A new process inherits this, so Ctrl-C cannot end it with a traceback before it ignores the signal."""
+    with ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
+
+
 class _Worker:
     def __init__(self, pickled_runner: bytes) -> None:
         # Unlike multiprocessing's, loky's processes start without importing the caller's __main__.
@@ -37,7 +47,8 @@ class _Worker:
         self._log = tempfile.NamedTemporaryFile(prefix="bisect-trt-", suffix=".log")  # noqa: SIM115
         arguments = (theirs, pickled_runner, self._log.name, os.getpid())
         self._process = context.Process(target=serve, args=arguments, env=_ENVIRONMENT, daemon=True)
-        self._process.start()
+        with _ctrl_c_held():
+            self._process.start()
         theirs.close()
         self._runtime: Runtime | None = None
         self.jobs_run = 0

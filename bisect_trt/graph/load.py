@@ -34,6 +34,7 @@ class Model:
     # The torch module that each node came from, where the exporter recorded it.
     modules: Mapping[str, str]
     metadata: Mapping[str, str]
+    path: Path | None = None
 
     def fitted(self, feeds: Mapping[str, Array]) -> Graph:
         """The graph with the shapes of `feeds`, and the type of every tensor worked out."""
@@ -66,7 +67,7 @@ def load_model(source: ModelSource) -> Model:
     names = [info.name for info in proto.graph.input if info.name in (*graph.inputs, *graph.constants)]
     specs = tuple(_spec(graph, name, declared[name]) for name in names)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    return Model(path.stem if path else "model", graph, specs, module_paths(proto), metadata)
+    return Model(path.stem if path else "model", graph, specs, module_paths(proto), metadata, path)
 
 
 def _read(source: ModelSource, path: Path | None) -> onnx.ModelProto:

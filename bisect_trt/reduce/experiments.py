@@ -32,7 +32,7 @@ class Experiments:
 
 def experiment(search: Search, is_miscompile: bool) -> Experiments:
     subject = search.best
-    inner = [name for name in subject.reference.types if name not in subject.graph.outputs][:_MOST_MARKS]
+    inner = [name for name in subject.graph.tensors if name not in subject.graph.outputs][:_MOST_MARKS]
 
     def wrong_tensors(changed: Subject) -> set[str] | None:
         """None if the engine gave no result."""

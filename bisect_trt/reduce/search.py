@@ -9,7 +9,7 @@ import onnx
 
 from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.reference import ReferenceFailure
-from bisect_trt.diagnose.delta import sweep, first, is_abandoned
+from bisect_trt.diagnose.delta import first, is_abandoned, sweep
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.export import to_skeleton
 from bisect_trt.graph.model import Graph

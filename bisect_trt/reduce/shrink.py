@@ -32,7 +32,7 @@ def start(search: Search, wholes: Sequence[Subject], hints: Sequence[Collection[
     if search.adopt_first("guess", places, lambda place: with_nodes(place[0], fault, place[1])):
         return True
     # The fault was seen in one of these, so it comes and goes, or needs the model's own inputs and outputs.
-    search.attempts = 1 if search.engine.is_emulator else _MOST_ATTEMPTS
+    search.attempts = 1 if search.engine.is_emulator or search.fresh else _MOST_ATTEMPTS
     return bool(search.adopt_first("guess", wholes, lambda whole: whole))
 
 
@@ -43,7 +43,7 @@ def shrink(search: Search) -> None:
         pass
 
 
-def settle(search: Search) -> Verification:
+def settle(search: Search, start_again: Callable[[], bool]) -> Verification:
     """Verify the best candidate. If the fault turns out to be unsteady, search again with that in mind."""
 
     def verify_best() -> Verification:
@@ -57,7 +57,10 @@ def settle(search: Search) -> Verification:
         # The fault needs something that a warm worker had left behind.
         search.fresh = True
         if not go_back(search):
-            return verification
+            warm_steps, search.steps = search.steps, []
+            if not start_again():
+                search.steps = warm_steps
+                return verification
     elif verification.warm_rate:
         search.attempts = _attempts(min(verification.warm_rate, verification.failures / verification.runs))
     steps = len(search.steps)

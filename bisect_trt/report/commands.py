@@ -73,10 +73,14 @@ def trtexec_command(result: Result, reproducer: Reproducer) -> str:
 
 def autocast_command(result: Result) -> str:
     """Casts the user's fp32 model with the cure's nodes left out. Empty where AutoCast has no such cure."""
-    cure = result.cure
-    if not cure or not cure.keep_fp32 or cure.mark_outputs or result.precision not in ("fp16", "bf16"):
+    cure, file = result.cure, result.fp32_file
+    if (
+        not (file and cure and cure.keep_fp32)
+        or cure.mark_outputs
+        or result.precision not in ("fp16", "bf16")
+    ):
         return ""
-    model = f"./{result.name}.onnx" if result.name.startswith("-") else f"{result.name}.onnx"
+    model = f"./{file}" if file.startswith("-") else file
     patterns = [_exact_pattern(name) for name in cure.keep_fp32]
     options = ["--onnx_path", model, "--low_precision_type", result.precision, "--keep_io_types"]
     return shlex.join(["python", "-m", "modelopt.onnx.autocast", *options, "--nodes_to_exclude", *patterns])

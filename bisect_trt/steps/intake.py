@@ -48,6 +48,11 @@ class Intake:
     inputs_made_up: bool
     is_from_torch: bool
 
+    @property
+    def unobserved(self) -> list[str]:
+        """The outputs that the saved tensors lack."""
+        return [name for name in self.model.graph.outputs if any(name not in seen for seen in self.observed)]
+
     def subject(self, feeds: Tensors, precision: Precision | None) -> Subject:
         graph = raise_opset(self.model.fitted(feeds), _OLDEST_OPSET)
         own = own_low_type(graph)

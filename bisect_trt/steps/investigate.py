@@ -68,7 +68,7 @@ def _conclude(search: Search, suspect: Suspect, anonymize: bool) -> tuple[Verifi
 
     # Nearly always the first verification holds, so these need not wait for it.
     reduced, early = search.best, in_background(experiments)
-    verification = settle(search)
+    verification = settle(search, partial(start, search, suspect.wholes, suspect.hints))
     if anonymize:
         verification = verify(search, partial(Publication(search.best, anonymize).trial, search))
     return verification, early.result() if search.best is reduced and search.attempts == 1 else experiments()

@@ -103,10 +103,9 @@ def _precision_faults(intake: Intake, examination: Examination) -> PrecisionFaul
         return find_precision_faults(
             subject, examination.survey, bound, np.where(actual > 1, emulated, 0), engine
         )
-    if (actual > 1).any() and not examination.is_miscompiled:
-        return find_precision_faults(
-            subject, examination.survey, bound, actual, engine, on_engine=not intake.observed
-        )
+    # Only the engine shows this damage, so only the engine can say which nodes cure it.
+    if (actual > 1).any() and not examination.is_miscompiled and not intake.observed:
+        return find_precision_faults(subject, examination.survey, bound, actual, engine, on_engine=True)
     return None
 
 

@@ -60,6 +60,8 @@ def nodes_left_in_fp32(examination: Examination) -> dict[str, str]:
 def run_notes(intake: Intake, located: Located, cure: Cure | None) -> Iterator[str]:
     if intake.inputs_made_up:
         yield "The inputs were made up. Real ones may reach values that these do not."
+    if intake.unobserved:
+        yield f"These outputs were not saved, so they were not judged: {_few(intake.unobserved)}."
     if intake.observed and located.precision and (kept := located.precision.keep_fp32):
         yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept)}."
     if cure and cure.keep_fp32 and located.examination.subject.target.is_weak:

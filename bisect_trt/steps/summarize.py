@@ -26,8 +26,10 @@ def summarize(
         *notes,
         *remarks.notes(examination, bool(findings)),
     )
-    outputs = tuple(remarks.output_rows(located.examinations, bool(findings)))
+    rows = remarks.output_rows(located.examinations, bool(findings))
+    outputs = tuple(row for row in rows if row.name not in intake.unobserved)
     tensors = tuple(remarks.tensor_rows(examination))
+    fp32_model = intake.original if target.is_typed else intake.model
     engine.tracker.begin("done")
     return Result(
         verdict=verdicts[0] if verdicts else "untested" if engine.fallback else "healthy",
@@ -51,6 +53,7 @@ def summarize(
         fallback=engine.fallback,
         stopped=engine.is_stopped,
         include_data=intake.options.include_data,
+        fp32_file=str(fp32_model.path) if fp32_model and fp32_model.path else None,
         probes=engine.tracker.probes,
         seconds={step: round(seconds, 3) for step, seconds in engine.tracker.seconds.items()},
     )

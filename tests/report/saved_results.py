@@ -92,6 +92,7 @@ def result_of(*findings, **changes):
         outputs=(OutputRow(SECRET, float("inf"), 0.01, float("nan"), None),),
         tensors=(TensorRow(SECRET, SECRET, "Neg", "bfloat16", (2,), 0.5, 4.0, 0.003, float("inf")),),
         notes=(SECRET,),
+        fp32_file=f"{SECRET}.onnx",
         probes=12,
         seconds={"total": 1.5},
     )

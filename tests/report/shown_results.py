@@ -108,7 +108,7 @@ def healthy(**changes: object) -> Result:
     rows = tuple(row for row in tensors(24) if row.op_type != "Pow")
     output = OutputRow("y", 0.0028, 0.0019, 0.012, Tolerance(0.03, 0.004))
     made = Result("healthy", "graph", "fp16", RTX, Settings(), 24, outputs=(output,), tensors=rows)
-    return replace(made, **changes)
+    return replace(made, fp32_file="graph.onnx", **changes)
 
 
 def faulty(*findings: Finding, **changes: object) -> Result:
