@@ -1,12 +1,12 @@
 """Names the cause of a precision fault, in the user's own numbers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bisect_trt.diagnose.compare import MASK_SIZE, as_numbers, is_float, magnitudes, rms
-from bisect_trt.diagnose.formats import Format
+from bisect_trt.diagnose.formats import FP32, Format
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.cut import downstream
 from bisect_trt.graph.model import Node
@@ -63,6 +63,16 @@ def name_loss(
     largest = max((magnitudes(array)[1] for array in operands or results), default=0)
     gap = f"where {held.name} values are {_figure(held.spacing(largest))} apart"
     return loss("rounding", source, f"{symptom.op} reads values that reach {_figure(largest)}, {gap}.")
+
+
+def built_up(subject: Subject, names: Collection[str], own_errors: Mapping[str, float]) -> Loss:
+    """Where no node amplifies error, the one of `names` that rounds most stands for all of them."""
+    nodes = subject.graph.in_order(names)
+    node = max(nodes, key=lambda name: own_errors.get(name, 0))
+    held = subject.target.format
+    name = "TF32" if held is FP32 and subject.target.settings.tf32 else held.name
+    text = f"No one node loses much, but rounding in {name} adds up past the bound."
+    return Loss("rounding", node, node, text, nodes)
 
 
 def _values(subject: Subject, node: Node) -> Iterator[tuple[str, Array]]:

@@ -10,7 +10,6 @@ from bisect_trt.backends.protocol import Run
 from bisect_trt.diagnose.bound import Bound
 from bisect_trt.diagnose.compare import is_float
 from bisect_trt.diagnose.delta import in_background
-from bisect_trt.diagnose.formats import FP32, TF32_UNIT
 from bisect_trt.diagnose.judge import Deviation, judge
 from bisect_trt.diagnose.marked import Inside, look_inside
 from bisect_trt.diagnose.subject import Subject
@@ -35,12 +34,6 @@ class Examination:
     inside: Inside = field(default_factory=Inside)
     # Where TensorRT went wrong, the same engine with its layers and debug tensors.
     inspected: Run = field(default_factory=Run)
-
-    @property
-    def is_slightly_off(self) -> bool:
-        """By no more than TF32 could be where fp32 was expected."""
-        deviations = (*self.deviations, *self.inside.deviations)
-        return bool(deviations) and all(found.excess < 4 * TF32_UNIT / FP32.unit for found in deviations)
 
     @property
     def is_miscompiled(self) -> bool:

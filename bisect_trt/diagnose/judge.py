@@ -32,6 +32,8 @@ _DRAWS = (2, 4, 10)
 _GAIN = 3
 # More draws do not widen a smooth graph's yardstick by this much.
 _BEYOND_DOUBT = 12
+# Some engines use TF32 even when told not to, TensorRT for RTX 1.6 among them. That is no miscompile.
+_emulate = partial(emulate, tf32=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +79,14 @@ class _Judge:
         self._excess: dict[str, float] = {}
 
     def verdict(self, names: Collection[str]) -> Judgement:
-        graph, tf32 = self._graph, self._subject.target.settings.tf32
+        graph = self._graph
         random = [name for node in graph.nodes if is_random(node, graph) for name in node.writes]
         chosen = set(names) - downstream(graph, random, stop=self._given)
         order = [name for name in self._subject.graph.tensors if name in chosen]
         for name, expected in self._exact_replay(order).items():
             self._compare(name, expected)
         if self._suspects:
-            for name, emulated in self._replay(list(self._suspects), partial(emulate, tf32=tf32)).items():
+            for name, emulated in self._replay(list(self._suspects), _emulate).items():
                 self._suspects[name].widen(emulated)
             self._acquit()
         if self._suspects:
@@ -139,7 +141,7 @@ class _Judge:
     def _shake(self) -> None:
         exact = exact_tensors(self._subject, self._given)
         noise = operand_noise(self._subject, exact, _GAIN)
-        shaken = partial(emulate, tf32=self._subject.target.settings.tf32, noise=noise)
+        shaken = partial(_emulate, noise=noise)
         for name in exact.intersection(self._suspects):
             self._convict(name, has_steps=False)
         stepped = self._after_steps()

@@ -72,7 +72,7 @@ def operand_noise(subject: Subject, exact: set[str], gain: float) -> Noise:
         if name in exact and (exact.issuperset(results) or (node.op, slot) == ("Pow", 1)):
             return 0
         held = format_of(graph.dtype(name))
-        if held is FP32 and subject.target.settings.tf32 and node.op in PRODUCTS:
+        if held is FP32 and node.op in PRODUCTS:
             return gain * TF32_UNIT
         return gain * held.unit * (_SUM_NOISE[held.name] if node.op in SUMS else 1)
 

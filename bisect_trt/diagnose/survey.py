@@ -36,9 +36,9 @@ def survey(subject: Subject) -> Survey:
     return Survey(rows, outputs)
 
 
-def emulated_outputs(subject: Subject) -> Tensors:
+def emulated_outputs(subject: Subject, force_tf32: bool = False) -> Tensors:
     try:
-        emulation = emulate(subject.typed, subject.target.settings.tf32)
+        emulation = emulate(subject.typed, force_tf32 or subject.target.settings.tf32)
         return Program(emulation, subject.graph.outputs).run(subject.feeds)
     except ReferenceFailure:
         return {}

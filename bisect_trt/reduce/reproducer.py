@@ -82,7 +82,7 @@ def make_reproducer(
         for name, array in subject.expected.items()
     }
     rtol = MARGIN * subject.target.format.unit
-    emulated = emulated_outputs(subject)
+    emulated = emulated_outputs(subject, force_tf32=True)
     tolerances = {
         name: tolerance_for(array, [emulated.get(name, array)], rtol) for name, array in expected.items()
     }

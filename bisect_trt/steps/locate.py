@@ -5,13 +5,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bisect_trt.backends.engine import Engine
-from bisect_trt.diagnose.bound import Bound
 from bisect_trt.diagnose.causes import first_nonfinite
 from bisect_trt.diagnose.examine import Examination, examine, examine_observed
 from bisect_trt.diagnose.formats import FP16, FP32
 from bisect_trt.diagnose.judge import judge
 from bisect_trt.diagnose.precision import PrecisionFaults, find_precision_faults
-from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.errors import BisectError, InputError
 from bisect_trt.settings import Precision
@@ -42,30 +40,17 @@ def examine_samples(intake: Intake) -> Located:
     for index, feeds in enumerate(intake.samples):
         subject = intake.subject(feeds, intake.options.precision)
         intake.engine.tracker.begin("run")
-        examinations.append(_examine(intake, index, subject, intake.bound(subject, feeds)))
+        bound = intake.bound(subject, feeds)
+        if intake.observed:
+            examinations.append(examine_observed(subject, bound, intake.observed[index]))
+        else:
+            examinations.append(examine(subject, bound, intake.engine))
     intake.engine.tracker.begin("locate")
     for sample in sorted(range(len(examinations)), key=lambda at: not examinations[at].is_miscompiled):
         located = _locate(intake, Located(examinations, sample))
         if located.suspects:
             return located
     return Located(examinations)
-
-
-def _examine(intake: Intake, index: int, subject: Subject, bound: Bound) -> Examination:
-    def examined(subject: Subject) -> Examination:
-        if intake.observed:
-            return examine_observed(subject, bound, intake.observed[index])
-        return examine(subject, bound, intake.engine)
-
-    examination, target = examined(subject), subject.target
-    # Only TensorRT can be told to turn TF32 off. Anything else may have it on.
-    may_have_tf32 = not (target.settings.tf32 or intake.engine.runtime.is_tensorrt)
-    if may_have_tf32 and examination.is_slightly_off:
-        with_tf32 = examined(
-            replace(subject, target=replace(target, settings=replace(target.settings, tf32=True)))
-        )
-        return examination if with_tf32.is_miscompiled else with_tf32
-    return examination
 
 
 def _locate(intake: Intake, located: Located) -> Located:
@@ -103,9 +88,9 @@ def _precision_faults(intake: Intake, examination: Examination) -> PrecisionFaul
         return find_precision_faults(
             subject, examination.survey, bound, np.where(actual > 1, emulated, 0), engine
         )
-    # Only the engine shows this damage, so only the engine can say which nodes cure it.
-    if (actual > 1).any() and not examination.is_miscompiled and not intake.observed:
-        return find_precision_faults(subject, examination.survey, bound, actual, engine, on_engine=True)
+    # Only the engine shows this damage, so it is asked which nodes cure it, where there is one to ask.
+    if (actual > 1).any() and not examination.is_miscompiled:
+        return find_precision_faults(subject, examination.survey, bound, actual, engine, not intake.observed)
     return None
 
 

@@ -5,16 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from bisect_trt.diagnose.bound import tolerance_for
+from bisect_trt.diagnose.bound import Bound, tolerance_for
 from bisect_trt.diagnose.compare import distance, is_float
 from bisect_trt.diagnose.examine import Examination
 from bisect_trt.diagnose.formats import FP32, TF32_UNIT
+from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.diagnose.yardstick import MARGIN
 from bisect_trt.graph.cast import left_in_fp32
 from bisect_trt.graph.ops import is_random
 from bisect_trt.result import Cure, OutputRow, TensorRow
 from bisect_trt.steps.intake import Intake
 from bisect_trt.steps.locate import Located
+from bisect_trt.tensors.spec import Tensors
 
 # Two fp32 implementations differ by about 2e-5, and TF32 adds ten times that.
 _BEYOND_FP32 = 5e-5
@@ -81,10 +83,10 @@ def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
         name for name, array in bound.expected.items() if is_float(array) and not np.isfinite(array).all()
     ]:
         yield f"Even in fp32, {_few(spoiled)} holds inf or NaN. Those elements were not judged."
-    if is_faulty or not bound.expected:
+    if examination.is_miscompiled or not bound.expected:
         return
     emulated, actual = bound.damage(examination.survey.outputs), bound.damage(examination.run.outputs)
-    if ((emulated > 1) & (actual <= 1)).any():
+    if ((emulated > 1) & (actual <= 1)).any() and not is_faulty:
         too_large = [row for row in examination.survey.rows.values() if row.max_abs > held.largest]
         where = (
             f" {too_large[0].node!r} reaches {too_large[0].max_abs:.3g}, past {held.name}'s range."
@@ -92,16 +94,17 @@ def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
             else ""
         )
         yield f"Risk: rounding after every node spoils the outputs, so another engine may be wrong.{where}"
-    elif (actual > 1).any():
+    elif (actual > 1).any() and not is_faulty:
         yield "An output is far off, but no one node is at fault: error builds up, or a near tie flips."
-    error = max(
-        distance(examination.run.outputs.get(name), array).error for name, array in bound.expected.items()
-    )
-    predicted = max(
-        distance(examination.survey.outputs.get(name), array).error for name, array in bound.expected.items()
-    )
-    if held is FP32 and subject.target.settings.tf32 and min(error, predicted) > _BEYOND_FP32:
-        yield f"TF32 explains the gap: the error is {error:.2g}, and TF32 alone gives {predicted:.2g}."
+    if held is FP32 and (error := _worst_error(bound, examination.run.outputs)) > _BEYOND_FP32:
+        predicted = _worst_error(bound, emulated_outputs(subject, force_tf32=True))
+        unasked = "" if subject.target.settings.tf32 else ", though it was not asked for"
+        if error < MARGIN * predicted:
+            yield f"TF32 explains the gap{unasked}: the error is {error:.2g}, and TF32 gives {predicted:.2g}."
+
+
+def _worst_error(bound: Bound, outputs: Tensors) -> float:
+    return max(distance(outputs.get(name), array).error for name, array in bound.expected.items())
 
 
 def _few(names: Sequence[str]) -> str:

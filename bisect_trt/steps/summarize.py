@@ -9,6 +9,8 @@ from bisect_trt.steps import remarks
 from bisect_trt.steps.intake import Intake
 from bisect_trt.steps.locate import Located
 
+_GRAVEST_FIRST: list[Verdict] = ["crash", "hang", "build_failure", "miscompile", "precision"]
+
 
 def summarize(
     intake: Intake, located: Located, found: Sequence[Finding], cure: Cure | None, notes: Sequence[str]
@@ -17,10 +19,7 @@ def summarize(
     graph, target = examination.subject.graph, examination.subject.target
     findings = [replace(finding, module=intake.model.modules.get(finding.node)) for finding in found]
     findings.sort(key=lambda finding: graph.position[finding.node])
-    # An engine's own fault outranks one of the format.
-    verdicts: list[Verdict] = sorted(
-        (finding.verdict for finding in findings), key=lambda v: v == "precision"
-    )
+    verdicts = sorted((finding.verdict for finding in findings), key=_GRAVEST_FIRST.index)
     all_notes = (
         *remarks.run_notes(intake, located, cure),
         *notes,
