@@ -13,7 +13,7 @@ from bisect_trt.diagnose.compare import distance
 from bisect_trt.diagnose.delta import drop_all_spare, first
 from bisect_trt.diagnose.examine import Examination
 from bisect_trt.diagnose.formats import FP32
-from bisect_trt.diagnose.judge import judge
+from bisect_trt.diagnose.judge import judge_run
 from bisect_trt.diagnose.precision import PrecisionFaults, find_precision_faults
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import emulated_outputs
@@ -106,8 +106,10 @@ class _Trial:
 
     def _outputs_if_cured(self, changes: list[Change]) -> Tensors | None:
         findings = [finding for finding, _ in self._faults]
-        # What the outputs never showed has to be looked at directly.
-        watched = [finding.tensor for finding in findings if finding.seen == "marked"]
+        # What the outputs may never have shown has to be looked at directly.
+        graph = self._samples[0].subject.graph
+        unseen = [name for f in findings for name in (*f.repeats, *[f.node] * (f.seen == "marked"))]
+        watched = [name for node in unseen for name in graph.node(node).writes]
         is_unsteady = any(f.reproducer and f.reproducer.failures < f.reproducer.runs for f in findings)
         results = []
         for sample, limits in zip(self._samples, self._limits, strict=True):
@@ -115,7 +117,7 @@ class _Trial:
             variants = [cured, cured.marking(watched)] if watched else [cured]
             for variant in variants * (_RUNS_IF_UNSTEADY if is_unsteady else 1):
                 run = self._engine.run(variant.build)
-                if run.failure or (not self._engine.is_emulator and judge(variant, run.outputs).deviations):
+                if run.failure or (not self._engine.is_emulator and judge_run(variant, run)[1]):
                     self.saw_engine_fault = True
                     return None
                 if (sample.bound.damage(run.outputs) > limits).any():

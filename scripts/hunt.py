@@ -102,7 +102,8 @@ def worst_error(runs: Iterable[Run], truth: Tensors) -> float:
             return 1
         return float(np.fmin(np.abs(actual - truth[name]).max() / max(np.abs(truth[name]).max(), 1), 1))
 
-    return max((error(*output) for run in runs for output in run.outputs.items()), default=0)
+    executions = (execution for run in runs for execution in run.executions)
+    return max((error(*output) for run in executions for output in run.outputs.items()), default=0)
 
 
 def examine_case(engine: Engine, case: Case) -> Record | None:

@@ -1,6 +1,6 @@
 """What passes between the main process and a worker. Importing onnx here would slow every worker's start."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from bisect_trt.settings import Runtime, Settings
@@ -28,7 +28,8 @@ class Job:
     keep_fp32: tuple[str, ...] = ()
     # Also return the engine's layers and its unfused debug tensors.
     inspect: bool = False
-    # A probe may reuse tactics and kernels from earlier builds. A verification may not.
+    # A probe may reuse tactics and kernels from earlier builds, and runs its engine many times.
+    # A verification does neither.
     reuse_caches: bool = True
 
 
@@ -55,6 +56,15 @@ class Run:
     debug_tensors: Tensors = field(default_factory=dict)
     log: str = ""
     seconds: float = 0
+    # Outputs of later executions of the same engine that differ, as they do where kernels race.
+    other_outputs: tuple[Tensors, ...] = ()
+
+    @property
+    def executions(self) -> list["Run"]:
+        return [
+            replace(self, outputs=outputs, other_outputs=())
+            for outputs in (self.outputs, *self.other_outputs)
+        ]
 
 
 class Runner(Protocol):

@@ -10,7 +10,7 @@ from bisect_trt.backends.protocol import Run
 from bisect_trt.diagnose.bound import Bound
 from bisect_trt.diagnose.compare import is_float
 from bisect_trt.diagnose.delta import in_background
-from bisect_trt.diagnose.judge import Deviation, judge
+from bisect_trt.diagnose.judge import Deviation, judge, judge_run
 from bisect_trt.diagnose.marked import Inside, look_inside
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import Survey, survey
@@ -51,7 +51,7 @@ def examine(subject: Subject, bound: Bound, engine: Engine) -> Examination:
     run = unmarked.result()
     if run.failure:
         return Examination(subject, bound, surveyed, run)
-    deviations = judge(subject, run.outputs).deviations
+    run, deviations = judge_run(subject, run)
     if run.seconds < _QUICK_SECONDS and not deviations:
         run, deviations = _repeat(subject, engine, run)
     inspected = Run()
@@ -65,7 +65,7 @@ def _repeat(subject: Subject, engine: Engine, right: Run) -> tuple[Run, list[Dev
     for _ in range(_REPEATS):
         run = engine.run(subject.build)
         is_same = all(np.array_equal(array, right.outputs[name]) for name, array in run.outputs.items())
-        deviations = [] if is_same else judge(subject, run.outputs).deviations
+        run, deviations = (run, []) if is_same and not run.other_outputs else judge_run(subject, run)
         if run.failure or deviations:
             return run, deviations
         if time.perf_counter() > deadline:

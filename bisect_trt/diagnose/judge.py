@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from bisect_trt.backends.emulator import emulate
+from bisect_trt.backends.protocol import Run
 from bisect_trt.backends.reference import ReferenceFailure
 from bisect_trt.diagnose.compare import as_numbers, describe, is_float
 from bisect_trt.diagnose.formats import format_of
@@ -63,6 +64,14 @@ class Judgement:
 def judge(subject: Subject, returned: Tensors, only: Collection[str] | None = None) -> Judgement:
     """`returned` holds outputs of the subject's engine. `only` picks those to judge."""
     return _Judge(subject, returned).verdict(returned if only is None else only)
+
+
+def judge_run(subject: Subject, run: Run) -> tuple[Run, list[Deviation]]:
+    """The first of the engine's executions that is wrong, and how. Or else the run as it is."""
+    for execution in run.executions:
+        if deviations := judge(subject, execution.outputs).deviations:
+            return execution, deviations
+    return run, []
 
 
 class _Judge:

@@ -4,6 +4,7 @@ An engine may round at other places and add in another order. Both amount to com
 that are slightly off, so the judge shakes the operands and sees how far the results move.
 """
 
+import math
 from functools import partial
 
 import numpy as np
@@ -13,12 +14,13 @@ from bisect_trt.diagnose.compare import is_float
 from bisect_trt.diagnose.formats import FP16, FP32, TF32_UNIT, Format, format_of
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.arrays import derived, rounded
-from bisect_trt.graph.model import FLOAT_TYPES, Node, all_nodes
+from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes
 from bisect_trt.graph.ops import EXACT, MEASURES, MOVES, PRODUCTS, SUMS, shape_slots
 from bisect_trt.tensors.spec import Array, Tensors
 
 # Engines keep fp16 partial sums in fp16. In bf16 they round only where they split a sum.
 _SUM_NOISE = {"fp16": 4, "bf16": 1.5, "fp32": 1}
+_MOST_NOISE = 48
 
 
 def exact_tensors(subject: Subject, given: Tensors) -> set[str]:
@@ -74,6 +76,24 @@ def operand_noise(subject: Subject, exact: set[str], gain: float) -> Noise:
         held = format_of(graph.dtype(name))
         if held is FP32 and node.op in PRODUCTS:
             return gain * TF32_UNIT
+        if held is FP16 and node.op in PRODUCTS:
+            # Each partial sum is rounded, so the error grows with the root of their number.
+            return (
+                gain
+                * held.unit
+                * min(max(math.sqrt(_terms(graph, node)) / 2, _SUM_NOISE["fp16"]), _MOST_NOISE)
+            )
         return gain * held.unit * (_SUM_NOISE[held.name] if node.op in SUMS else 1)
 
     return noise
+
+
+def _terms(graph: Graph, product: Node) -> float:
+    """About how many terms each element of the result adds up."""
+    left, right = (graph.type_of(name) for name in (product.inputs[0], product.inputs[:2][-1]))
+    axes = (graph.type_of(product.writes[0]).shape or (1,))[1:2] if "Conv" in product.op else ()
+    if axes and isinstance(axes[0], int):
+        return right.size / max(axes[0], 1)
+    shape = left.shape or (1,)
+    inner = shape[0] if product.attribute("transA") else shape[-1]
+    return inner if isinstance(inner, int) else 1

@@ -8,7 +8,7 @@ import onnx.reference
 from bisect_trt.diagnose.compare import distance
 from bisect_trt.diagnose.delta import in_parallel
 from bisect_trt.diagnose.formats import FP32
-from bisect_trt.diagnose.judge import judge
+from bisect_trt.diagnose.judge import judge_run
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import widen
@@ -40,7 +40,7 @@ def experiment(search: Search, is_miscompile: bool) -> Experiments:
             run = search.engine.run(changed.build)
             if run.failure:
                 return None
-            if wrong := {deviation.tensor for deviation in judge(changed, run.outputs).deviations}:
+            if wrong := {deviation.tensor for deviation in judge_run(changed, run)[1]}:
                 return wrong
         return set()
 

@@ -21,6 +21,8 @@ _WRONG_VALUES = ("wrong_values", "inf_or_nan")
 class Evidence:
     run: Run
     deviation: Deviation | None = None
+    # The same engine gave different outputs from one execution to the next.
+    is_race: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

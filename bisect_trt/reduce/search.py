@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import onnx
@@ -51,7 +51,9 @@ class Search:
         return self.steps[-1].subject
 
     def trial(self, subject: Subject, fresh: bool = False) -> Evidence | None:
-        return self.fault.evidence(subject, self.engine.run(subject.build, fresh=fresh))
+        executions = self.engine.run(subject.build, fresh=fresh).executions
+        evidence = next(filter(None, (self.fault.evidence(subject, run) for run in executions)), None)
+        return evidence and replace(evidence, is_race=len(executions) > 1)
 
     def adopt_first(
         self,

@@ -61,8 +61,11 @@ def settle(search: Search, start_again: Callable[[], bool]) -> Verification:
             if not start_again():
                 search.steps = warm_steps
                 return verification
-    elif verification.warm_rate:
-        search.attempts = _attempts(min(verification.warm_rate, verification.failures / verification.runs))
+    elif verification.warm_rate == 1:
+        # The probes were reliable, so the search stands.
+        return verification
+    else:
+        search.attempts = _attempts(verification.warm_rate or verification.failures / verification.runs)
     steps = len(search.steps)
     search.engine.tracker.begin("reduce")
     shrink(search)

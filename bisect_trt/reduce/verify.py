@@ -34,8 +34,11 @@ def verify(search: Search, trial: Trial) -> Verification:
     warm_runs = 0 if search.engine.is_emulator else _WARM_RUNS
     evidence, *warm = in_parallel(trial, [True] + [False] * warm_runs, jobs)
     fresh = [evidence]
-    if not (evidence and all(warm)) or search.attempts > 1:
+    is_race = any(run and run.is_race for run in warm)
+    if not (evidence and all(warm)) or is_race or search.attempts > 1:
         fresh += in_parallel(trial, [True] * (_RUNS_FOR_A_RATE - 1), jobs)
+    if not any(fresh) and is_race:
+        fresh += in_parallel(trial, [True] * 2 * _RUNS_FOR_A_RATE, jobs)
     shown = [found for found in fresh if found]
     warm_rate = sum(map(bool, warm)) / len(warm) if warm else 1
     return Verification(shown[0] if shown else None, len(fresh), len(shown), warm_rate)

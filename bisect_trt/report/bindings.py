@@ -10,7 +10,8 @@ from bisect_trt.tensors.dtypes import DType
 from bisect_trt.tensors.spec import Tensors
 
 # For an output with no tolerance of its own, as when a healthy graph is put in minimal.onnx's place.
-_SPARE_TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 1e-1}
+# Some engines use TF32 even when told not to.
+_SPARE_TOLERANCE = {"fp32": 1e-2, "tf32": 1e-2, "fp16": 2e-2, "bf16": 1e-1}
 
 
 def binding_types(values: Iterable[onnx.ValueInfoProto]) -> dict[str, DType]:

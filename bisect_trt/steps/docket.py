@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bisect_trt.backends.engine import Engine
 from bisect_trt.diagnose.delta import first
-from bisect_trt.diagnose.judge import judge
+from bisect_trt.diagnose.judge import judge_run
 from bisect_trt.diagnose.layers import first_wrong_layer, layer_of
 from bisect_trt.options import Options
 from bisect_trt.reduce.faults import Fault
@@ -77,7 +77,7 @@ class Docket:
             return False
         if run.failure:
             self._waiting.append(suspects.failed(rest, run.failure))
-        elif deviations := judge(rest, run.outputs).deviations:
+        elif deviations := judge_run(rest, run)[1]:
             self._waiting.append(suspects.hidden(rest, deviations, bool(self._examination.inside.errors)))
         else:
             return False

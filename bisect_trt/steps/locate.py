@@ -105,6 +105,9 @@ def other_type_notes(intake: Intake, located: Located) -> list[str]:
     target = located.examination.subject.target
     if not located.precision or target.is_typed or target.format is FP32:
         return []
+    # Rounding the weights to a second type would take as much memory again.
+    if sum(array.nbytes for array in located.examination.subject.graph.constants.values()) > 1 << 30:
+        return []
     other: Precision = "bf16" if target.format is FP16 else "fp16"
     for feeds, examination in zip(intake.samples, located.examinations, strict=True):
         try:

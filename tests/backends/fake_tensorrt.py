@@ -25,6 +25,7 @@ MemoryPoolType = Enum("MemoryPoolType", "WORKSPACE")
 ProfilingVerbosity = Enum("ProfilingVerbosity", "DETAILED")
 LayerInformationFormat = Enum("LayerInformationFormat", "JSON")
 DynamicShapesKernelSpecializationStrategy = Enum("DynamicShapesKernelSpecializationStrategy", "EAGER")
+ExecutionContextAllocationStrategy = Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
 Status = IntEnum(
     "Status",
     {
@@ -426,6 +427,9 @@ def make_tensorrt(machine, name, version):
     class IRuntimeConfig(Strict):
         _writable = ("dynamic_shapes_kernel_specialization_strategy",)
 
+        def set_execution_context_allocation_strategy(self, strategy):
+            assert strategy is ExecutionContextAllocationStrategy.USER_MANAGED
+
         def create_runtime_cache(self):
             return IRuntimeCache()
 
@@ -469,6 +473,7 @@ def make_tensorrt(machine, name, version):
             return context if succeeds("context") else None
 
         if rtx:
+            device_memory_size_v2 = 100
 
             def create_runtime_config(self):
                 return IRuntimeConfig()
@@ -501,6 +506,11 @@ def make_tensorrt(machine, name, version):
             assert memory and memory % 256 == 0 and memory not in self._addresses.values()
             self._addresses[name] = memory
             return True
+
+        if rtx:
+
+            def set_device_memory(self, memory, size):
+                assert memory % 256 == 0 and len(machine.view(memory, size)) == 100
 
         def set_output_allocator(self, name, output_allocator):
             assert output_allocator._initialised
@@ -559,6 +569,7 @@ def make_tensorrt(machine, name, version):
         *(ITensor, ILayer, INetworkDefinition, OnnxParser, IOptimizationProfile, IBuilderConfig, Builder),
         *(Runtime, EngineInspector, ICudaEngine, IExecutionContext),
         *((IRuntimeConfig, IRuntimeCache, DynamicShapesKernelSpecializationStrategy) if rtx else ()),
+        *((ExecutionContextAllocationStrategy,) if rtx else ()),
         *(() if rtx else (ITimingCache,)),
     ]
     module = ModuleType(name)

@@ -191,4 +191,6 @@ def test_inspection(runner, monkeypatch):
         # Softmax may work in place, and the engine may report the product only after that.
         weights = np.exp(x @ x) / np.exp(x @ x).sum(1, keepdims=True)
         print([product[0, :3] for product in products], (x @ x)[0, :3], weights[0, :3])
-        assert any(np.allclose(product, wanted, rtol=1e-3) for product in products for wanted in (x @ x, weights))
+        assert any(
+            np.allclose(product, wanted, rtol=1e-3) for product in products for wanted in (x @ x, weights)
+        )

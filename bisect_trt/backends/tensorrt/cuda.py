@@ -120,10 +120,14 @@ class Memory:
         else:
             start = int(_checked(self.gpu.driver.cuMemAlloc(total)))
             self._device_blocks.append(start)
-            _checked(self.gpu.driver.cuMemsetD8(start, UNWRITTEN, total))
+            self.fill(start, UNWRITTEN, total)
             # The fill is asynchronous, and the engine's streams do not wait for it.
             self.gpu.synchronize()
         return [_round_up(start, step) + offset for offset in offsets]
+
+    def fill(self, address: int, byte: int, size: int) -> None:
+        if size:
+            _checked(self.gpu.driver.cuMemsetD8(address, byte, size))
 
     def write(self, address: int, data: Array, *, on_host: bool) -> None:
         if on_host:

@@ -1,15 +1,21 @@
-"""Running a serialised engine once."""
+"""Running a serialised engine."""
 
+import time
 from dataclasses import replace
 from typing import Any
 
 from bisect_trt.backends.protocol import Job, Run
 from bisect_trt.backends.tensorrt.bindings import Binding, feed_for
 from bisect_trt.backends.tensorrt.build import Caches, keep_cache
-from bisect_trt.backends.tensorrt.cuda import CudaError, Gpu, Memory
+from bisect_trt.backends.tensorrt.cuda import UNWRITTEN, CudaError, Gpu, Memory
 from bisect_trt.backends.tensorrt.inspector import engine_layers, listen_for_debug_tensors
 from bisect_trt.backends.tensorrt.library import Library
 from bisect_trt.tensors.spec import Tensors
+
+# A race between kernels shows only now and then. Another execution costs little, and another build a lot.
+_EXECUTIONS = 64
+_EXECUTION_SECONDS = 0.05
+_MOST_VARIANTS = 3
 
 
 class ExecutionError(Exception):
@@ -30,6 +36,9 @@ def _run_with_runtime_config(library: Library, gpu: Gpu, engine: Any, job: Job, 
     config.dynamic_shapes_kernel_specialization_strategy = eager
     if caches is None:
         return _run_in_new_context(library, gpu, engine, job, config)
+    config.set_execution_context_allocation_strategy(
+        library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+    )
     kernels = config.create_runtime_cache()
     if job.settings in caches:
         kernels.deserialize(caches[job.settings])
@@ -44,9 +53,17 @@ def _run_in_new_context(library: Library, gpu: Gpu, engine: Any, job: Job, *runt
     context = library.log.require(engine.create_execution_context(*runtime_config), "create a context")
     with Memory(gpu) as memory:
         listener = listen_for_debug_tensors(library, context, memory) if job.inspect else None
-        outputs = _Execution(library, engine, context, memory).run(job.feeds)
+        execution = _Execution(library, engine, context, memory)
+        if library.is_rtx and job.reuse_caches:
+            execution.supply_scratch()
+        outputs, *others = execution.run(job.feeds, repeat=job.reuse_caches and not job.inspect)
         layers = engine_layers(library, engine, context) if job.inspect else ()
-    return Run(outputs, layers=layers, debug_tensors=listener.tensors if listener else {})
+    return Run(
+        outputs,
+        layers=layers,
+        debug_tensors=listener.tensors if listener else {},
+        other_outputs=tuple(others),
+    )
 
 
 class _Execution:
@@ -57,8 +74,16 @@ class _Execution:
         self.context = context
         self.memory = memory
         self.addresses: dict[str, int] = {}
+        self.scratch = (0, 0)
 
-    def run(self, feeds: Tensors) -> Tensors:
+    def supply_scratch(self) -> None:
+        """Left to the engine, it may still hold an earlier result, which hides a read that comes early."""
+        size = self.engine.device_memory_size_v2
+        self.scratch = (self.memory.allocate([size])[0], size)
+        self.context.set_device_memory(*self.scratch)
+
+    def run(self, feeds: Tensors, repeat: bool) -> list[Tensors]:
+        """The outputs of the first execution, and of later ones that differ."""
         # Inputs come first, because output shapes can depend on the values of shape tensors.
         self._bind_inputs(feeds)
         outputs = [self._binding(name, self.context) for name in self._names(self.trt.TensorIOMode.OUTPUT)]
@@ -68,6 +93,25 @@ class _Execution:
             if -1 in output.shape:
                 self._require(self.context.set_output_allocator(output.name, allocator), "set an allocator")
 
+        variants: dict[int, Tensors] = {}
+        repeat = repeat and all(-1 not in output.shape and not output.on_host for output in outputs)
+        repeat = repeat and sum(output.nbytes for output in outputs) < 4 << 20
+        deadline = None
+        for _ in range(_EXECUTIONS if repeat else 1):
+            for output in outputs if variants else ():
+                self.memory.fill(self.addresses[output.name], UNWRITTEN, output.nbytes)
+            results = self._execute(outputs, allocator)
+            variants.setdefault(
+                hash(tuple(array.tobytes() for array in results.values())) if repeat else 0, results
+            )
+            deadline = deadline or time.perf_counter() + _EXECUTION_SECONDS
+            if len(variants) == _MOST_VARIANTS or time.perf_counter() > deadline:
+                break
+        return list(variants.values())
+
+    def _execute(self, outputs: list[Binding], allocator: Any) -> Tensors:
+        # Zeros are what a fresh process would find there.
+        self.memory.fill(self.scratch[0], 0, self.scratch[1])
         self.memory.gpu.synchronize()
         started = self.context.execute_async_v3(self.memory.gpu.stream)
         if allocator.error:
