@@ -225,6 +225,7 @@ def _reshape(b: _Builder, x: str, shape: Shape, axis: int) -> _Draft:
 
 _DRAFTERS = [
     *(_unary, _clip, _cumsum, _pad, _gather, _gather_elements, _expand, _tile, _transpose, _reshape),
-    *(_binary, _reduce, _concat, _conv) * 2,
-    *(_slice, _matmul) * 3,
+    *(_binary, _concat, _conv) * 2,
+    *(_reduce, _matmul) * 4,
+    *(_slice,) * 6,
 ]

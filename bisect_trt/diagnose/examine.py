@@ -52,7 +52,8 @@ def examine(subject: Subject, bound: Bound, engine: Engine) -> Examination:
     if run.failure:
         return Examination(subject, bound, surveyed, run)
     run, deviations = judge_run(subject, run)
-    if run.seconds < _QUICK_SECONDS and not deviations:
+    # TensorRT's runner repeats each execution itself.
+    if run.seconds < _QUICK_SECONDS and not deviations and not engine.runtime.is_tensorrt:
         run, deviations = _repeat(subject, engine, run)
     inspected = Run()
     if engine.runtime.is_tensorrt and (deviations or inside.result().deviations):

@@ -1,0 +1,107 @@
+"""The worker pool, and the pipeline on runners that stand in for TensorRT."""
+
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import pytest
+
+from bisect_trt import MachineError, bisect
+from bisect_trt.backends import choose
+from bisect_trt.backends.emulator import run_emulated
+from bisect_trt.backends.pool import pool_for
+from bisect_trt.backends.protocol import Job, Run
+from bisect_trt.errors import GpuMemoryError, NoGpuError
+from bisect_trt.graph.cast import lower, own_low_type, with_boundary_casts
+from bisect_trt.graph.load import load_model
+from bisect_trt.graph.model import FLOAT16
+from bisect_trt.settings import Runtime, Settings
+from tests.planted import case
+
+JOB = Job(b"", "", {}, Settings())
+
+
+@dataclass
+class Fussy:
+    """Runs out of memory until it has been tried `tries` times."""
+
+    counter: Path
+    tries: int = 0
+
+    def start(self):
+        return Runtime("fussy")
+
+    def run(self, job):
+        with self.counter.open("ab", buffering=0) as file:
+            file.write(b".")
+            if file.tell() <= self.tries:
+                raise GpuMemoryError("out of memory")
+        return Run(log=str(os.getpid()))
+
+
+def test_a_fresh_job_never_gets_a_used_worker(tmp_path):
+    pool = pool_for(Fussy(tmp_path / "runs"), 1)
+    first, again, fresh, fresher = (pool.run(JOB, 60, threading.Event(), new).log for new in (0, 0, 1, 1))
+    assert first == again
+    assert len({first, fresh, fresher}) == 3
+
+
+def test_memory_pressure_means_fewer_workers(tmp_path):
+    pool = pool_for(Fussy(tmp_path / "runs", tries=2), 4)
+    assert not pool.run(JOB, 60, threading.Event(), False).failure
+    assert pool.size == 1
+
+
+def test_out_of_memory_with_one_worker_is_the_machines_fault(tmp_path):
+    with pytest.raises(MachineError, match="out of memory"):
+        pool_for(Fussy(tmp_path / "runs", tries=9), 2).run(JOB, 60, threading.Event(), False)
+
+
+@dataclass
+class TensorRT10:
+    """Casts a weakly typed graph itself, as the builder does."""
+
+    error: Exception | None = None
+
+    def start(self):
+        if self.error:
+            raise self.error
+        return Runtime("tensorrt", "10.14.1.48")
+
+    def run(self, job):
+        model = onnx.load_from_string(job.model)
+        onnx.load_external_data_for_model(model, job.folder)
+        graph = load_model(model).fitted(job.feeds)
+        if job.settings.typing == "weak":
+            assert not own_low_type(graph)
+            if job.settings.weak_precision == "fp16":
+                graph = with_boundary_casts(lower(graph, FLOAT16, job.keep_fp32))
+        else:
+            assert not (job.keep_fp32 or job.settings.weak_precision)
+        return Run(run_emulated(graph, job.feeds, False))
+
+
+def on(runner, monkeypatch, name, backend="auto", **options):
+    monkeypatch.setattr(choose, "installed", lambda: ["tensorrt"])
+    monkeypatch.setattr(choose, "TensorRTRunner", lambda *_: runner)
+    return bisect(*case(name)[:2], "fp16", backend, progress=False, **options)
+
+
+@pytest.mark.parametrize("typing", ["weak", "strong"])
+def test_tensorrt_10_is_weakly_typed_unless_told_otherwise(monkeypatch, typing):
+    result = on(TensorRT10(), monkeypatch, "layer_norm_pow", strongly_typed=typing == "strong")
+    (finding,) = result.findings
+    assert (result.settings.typing, finding.node, finding.verified) == (typing, "n11", True)
+    assert result.keep_fp32 == ["n11", "n12", "n13", "n14"]
+    assert any(node.op_type == "Cast" for node in finding.model.graph.node) == (typing == "strong")
+
+
+def test_only_auto_falls_back_and_only_for_want_of_a_gpu(monkeypatch):
+    no_gpu = TensorRT10(NoGpuError("no GPU"))
+    assert on(no_gpu, monkeypatch, "exact_3").verdict == "untested"
+    with pytest.raises(MachineError, match="no GPU"):
+        on(no_gpu, monkeypatch, "exact_3", "tensorrt")
+    with pytest.raises(MachineError, match="will not load"):
+        on(TensorRT10(MachineError("will not load")), monkeypatch, "exact_3")
