@@ -15,7 +15,7 @@ from bisect_trt.backends.protocol import Run
 from bisect_trt.backends.reference import ReferenceFailure
 from bisect_trt.diagnose.compare import as_numbers, describe, is_float
 from bisect_trt.diagnose.formats import format_of
-from bisect_trt.diagnose.noise import exact_tensors, operand_noise
+from bisect_trt.diagnose.noise import exact_tensors, shaken
 from bisect_trt.diagnose.replay import Replay
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.yardstick import Yardstick
@@ -149,13 +149,12 @@ class _Judge:
 
     def _shake(self) -> None:
         exact = exact_tensors(self._subject, self._given)
-        noise = operand_noise(self._subject, exact, _GAIN)
-        shaken = partial(_emulate, noise=noise)
         for name in exact.intersection(self._suspects):
             self._convict(name, has_steps=False)
         stepped = self._after_steps()
         # One program for all rounds, so that each draw differs from the last.
-        draw = Replay(self._graph, self._subject.feeds, self._given, list(self._suspects)).runner(shaken)
+        replay = Replay(self._graph, self._subject.feeds, self._given, list(self._suspects))
+        draw = replay.runner(partial(shaken, self._subject, exact, _GAIN))
         for draws in _DRAWS:
             for _ in range(draws if self._suspects else 0):
                 try:
@@ -194,8 +193,7 @@ class _Judge:
             self._found[name] = Deviation(name, "wrong_shape", actual, yardstick.expected)
             return
         wrong = yardstick.excess(actual) > 1
-        # Where single draws flipped elements, the engine may flip a few that no draw did.
-        if has_steps and np.count_nonzero(wrong) <= yardstick.flips() / 4:
+        if has_steps and yardstick.are_flips(actual, wrong, _GAIN):
             self._excess[name] = 1
             return
         is_finite = not is_float(actual) or np.isfinite(as_numbers(actual)[wrong]).all()

@@ -5,22 +5,25 @@ that are slightly off, so the judge shakes the operands and sees how far the res
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from bisect_trt.backends.emulator import Noise
+from bisect_trt.backends.emulator import emulate
 from bisect_trt.diagnose.compare import is_float
 from bisect_trt.diagnose.formats import FP16, FP32, TF32_UNIT, Format, format_of
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.arrays import derived, rounded
-from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes
+from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes, unused_name
 from bisect_trt.graph.ops import EXACT, MEASURES, MOVES, PRODUCTS, SUMS, shape_slots
 from bisect_trt.tensors.spec import Array, Tensors
 
 # Engines keep fp16 partial sums in fp16. In bf16 they round only where they split a sum.
 _SUM_NOISE = {"fp16": 4, "bf16": 1.5, "fp32": 1}
 _MOST_NOISE = 48
+# Tensor cores round a partial sum only every 8 or 16 terms.
+_PARTIAL_SUM_SHARE = 1 / 4
 
 
 def exact_tensors(subject: Subject, given: Tensors) -> set[str]:
@@ -58,34 +61,55 @@ def _fits(array: Array, narrowest: Format) -> bool:
     return all(np.array_equal(rounded(part, narrowest.numpy), part) for part in (flat[:64], flat))
 
 
-def operand_noise(subject: Subject, exact: set[str], gain: float) -> Noise:
+def shaken(subject: Subject, exact: set[str], gain: float, replayed: Graph) -> Graph:
+    """An emulation of part of the subject's typed graph, which rounds in another way each time it is run."""
     graph = subject.typed
     nodes = {node.name: node for node in all_nodes(graph.nodes)}
+    # Where terms have one sign their noise averages out, but that of partial sums does not. So the results of
+    # long products are shaken too, each as the operand of an Identity.
+    results: dict[str, float] = {}
+    extended, types = list[Node](), dict(replayed.types)
+    for node in replayed.nodes:
+        name = node.writes[0]
+        is_rounded = node.op in PRODUCTS and format_of(graph.dtype(name)) is FP16 and name not in exact
+        if is_rounded and (units := _fp16_product_units(graph, nodes[node.name])) > _SUM_NOISE["fp16"]:
+            total = unused_name(f"{name}_sum", types)
+            copy = Node(unused_name(total, nodes), "Identity", (total,), (name,))
+            types[total], results[copy.name] = types[name], units * _PARTIAL_SUM_SHARE * FP16.unit
+            extended += node.writing({name: total}), copy
+        else:
+            extended.append(node)
 
-    def noise(replayed: Node, slot: int) -> float:
-        node = nodes.get(replayed.name)
-        if not node or node.op in MOVES | MEASURES or node.bodies or node.name in subject.target.pinned:
-            return 0
-        name = node.inputs[slot]
-        if graph.dtype(name) not in FLOAT_TYPES or name in graph.constants or slot in shape_slots(node):
-            return 0
-        results = [result for result in node.writes if graph.dtype(result) in FLOAT_TYPES]
-        # A negative base has a power only if the exponent stays whole.
-        if name in exact and (exact.issuperset(results) or (node.op, slot) == ("Pow", 1)):
-            return 0
-        held = format_of(graph.dtype(name))
-        if held is FP32 and node.op in PRODUCTS:
-            return gain * TF32_UNIT
-        if held is FP16 and node.op in PRODUCTS:
-            # Each partial sum is rounded, so the error grows with the root of their number.
-            return (
-                gain
-                * held.unit
-                * min(max(math.sqrt(_terms(graph, node)) / 2, _SUM_NOISE["fp16"]), _MOST_NOISE)
-            )
-        return gain * held.unit * (_SUM_NOISE[held.name] if node.op in SUMS else 1)
+    def noise(reader: Node, slot: int) -> float:
+        if reader.name in nodes:
+            return gain * _operand_noise(subject, exact, nodes[reader.name], slot)
+        return gain * results.get(reader.name, 0)
 
-    return noise
+    return emulate(replace(replayed, nodes=tuple(extended), types=types), tf32=True, noise=noise)
+
+
+def _operand_noise(subject: Subject, exact: set[str], node: Node, slot: int) -> float:
+    graph = subject.typed
+    if node.op in MOVES | MEASURES or node.bodies or node.name in subject.target.pinned:
+        return 0
+    name = node.inputs[slot]
+    if graph.dtype(name) not in FLOAT_TYPES or name in graph.constants or slot in shape_slots(node):
+        return 0
+    results = [result for result in node.writes if graph.dtype(result) in FLOAT_TYPES]
+    # A negative base has a power only if the exponent stays whole.
+    if name in exact and (exact.issuperset(results) or (node.op, slot) == ("Pow", 1)):
+        return 0
+    held = format_of(graph.dtype(name))
+    if held is FP32 and node.op in PRODUCTS:
+        return TF32_UNIT
+    if held is FP16 and node.op in PRODUCTS:
+        return held.unit * _fp16_product_units(graph, node)
+    return held.unit * (_SUM_NOISE[held.name] if node.op in SUMS else 1)
+
+
+def _fp16_product_units(graph: Graph, product: Node) -> float:
+    """Each partial sum is rounded, so the error grows with the root of their number."""
+    return min(max(math.sqrt(_terms(graph, product)) / 2, _SUM_NOISE["fp16"]), _MOST_NOISE)
 
 
 def _terms(graph: Graph, product: Node) -> float:

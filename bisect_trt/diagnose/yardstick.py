@@ -43,7 +43,17 @@ class Yardstick:
 
     @np.errstate(all="ignore")
     def allowed(self) -> Array:
-        return self._allowed(self._furthest)
+        moved = self._furthest
+        if not self._is_float:
+            return np.broadcast_to(MARGIN * moved, self._sizes.shape)
+        if moved.ndim:
+            # One element's few emulations may all be lucky, so its neighbours' count too.
+            ordinary = (moved < np.inf) & (self._sizes <= 1000 * self._typical)
+            moved = np.maximum(moved, rms(moved[ordinary]))
+        allowed: Array = MARGIN * (moved + self._floor())
+        # No value is wrong where the true one is not finite, or is about to leave the format.
+        allowed[~(self._sizes + allowed <= self._held.largest) & ~self._is_mask()] = np.inf
+        return allowed
 
     @np.errstate(all="ignore")
     def excess(self, actual: Array) -> Array:
@@ -52,11 +62,12 @@ class Yardstick:
         return np.where((errors > 0) & (allowed < np.inf), errors / allowed, 0)
 
     @np.errstate(all="ignore")
-    def flips(self) -> int:
-        """How many elements sit on an edge, so that one emulation alone moved them far."""
-        if not self._is_float:
-            return int(np.count_nonzero(self._furthest > self._second * self._is_quantity * MARGIN))
-        return int(np.count_nonzero(self._furthest > self._allowed(self._second)))
+    def are_flips(self, actual: Array, wrong: Array, gain: float) -> bool:
+        """Where single emulations flipped elements, the engine may flip a few others about as far."""
+        usual = self._second + self._floor() if self._is_float else self._second * self._is_quantity
+        flipped = np.count_nonzero(self._furthest > MARGIN * usual)
+        is_near = self._errors(actual)[wrong].max(initial=0) <= MARGIN * gain * self._furthest.max(initial=0)
+        return bool(is_near and np.count_nonzero(wrong) <= flipped / 4)
 
     def _errors(self, array: Array) -> Array:
         if not self._is_float:
@@ -67,18 +78,8 @@ class Yardstick:
         errors[np.isnan(errors)] = np.inf
         return errors
 
-    def _allowed(self, moved: Array) -> Array:
-        if not self._is_float:
-            return np.broadcast_to(MARGIN * moved, self._sizes.shape)
-        if moved.ndim:
-            # One element's few emulations may all be lucky, so its neighbours' count too.
-            ordinary = (moved < np.inf) & (self._sizes <= 1000 * self._typical)
-            moved = np.maximum(moved, rms(moved[ordinary]))
-        floor = self._held.unit * self._sizes + (self._held.unit * self._typical + self._held.smallest)
-        allowed: Array = MARGIN * (moved + floor)
-        # No value is wrong where the true one is not finite, or is about to leave the format.
-        allowed[~(self._sizes + allowed <= self._held.largest) & ~self._is_mask()] = np.inf
-        return allowed
+    def _floor(self) -> Array:
+        return self._held.unit * self._sizes + (self._held.unit * self._typical + self._held.smallest)
 
     def _is_mask(self) -> Array:
         return np.asarray((self._sizes >= MASK_SIZE) & (self._sizes <= self._held.largest))
