@@ -1,15 +1,22 @@
 """How much error each node makes or amplifies by itself."""
 
+from collections.abc import Container
 from functools import partial
+
+import numpy as np
+from onnx import TensorProto
 
 from bisect_trt.backends.emulator import emulate
 from bisect_trt.backends.reference import ReferenceFailure
-from bisect_trt.diagnose.compare import distance, is_float, magnitudes
+from bisect_trt.diagnose.compare import as_numbers, distance, is_float, magnitudes
 from bisect_trt.diagnose.replay import Replay, groups, with_operands
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.arrays import rounded
-from bisect_trt.graph.model import FLOAT, Node
+from bisect_trt.graph.cut import downstream
+from bisect_trt.graph.model import FLOAT, LOW_TYPES, Node
 from bisect_trt.graph.ops import STEPS, is_random
+
+_FLOATS = {FLOAT, TensorProto.DOUBLE, *LOW_TYPES}
 
 
 def find_own_errors(subject: Subject) -> dict[str, float]:
@@ -41,11 +48,30 @@ def find_own_errors(subject: Subject) -> dict[str, float]:
     return errors
 
 
+def choices(subject: Subject, own_errors: Container[str]) -> set[str]:
+    """The integers and bools that a near tie can change."""
+    graph = subject.graph
+    ties = (
+        name
+        for node in graph.nodes
+        if node.name not in own_errors and any(graph.dtype(name) in _FLOATS for name in node.reads)
+        for name in node.writes
+        if name not in subject.static
+    )
+    return {name for name in downstream(graph, ties) if graph.dtype(name) not in _FLOATS}
+
+
 def _loses_whole_numbers(subject: Subject, node: Node) -> bool:
     """Otherwise, a step that lands on the other side is a near tie, which any rounding can flip."""
     if node.op in ("ArgMax", "ArgMin", "Hardmax", "Sign", "TopK"):
         return False
     operands = subject.reference.fetch([name for name in node.reads if name in subject.reference.types])
     operands |= {name: subject.feeds[name] for name in node.reads if name in subject.feeds}
-    held = subject.target.format
-    return any(is_float(array) and held.spacing(magnitudes(array)[1]) >= 0.5 for array in operands.values())
+    held, is_comparison = subject.target.format, subject.graph.dtype(node.writes[0]) == TensorProto.BOOL
+    coarse = (
+        as_numbers(array)
+        for array in operands.values()
+        if is_float(array) and held.spacing(magnitudes(array)[1]) >= 0.5
+    )
+    # A comparison has a step only at its threshold, so it loses only what was a count or an id.
+    return any(not is_comparison or np.array_equal(values, np.rint(values)) for values in coarse)

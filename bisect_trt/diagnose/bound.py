@@ -21,6 +21,10 @@ from bisect_trt.tensors.spec import Array, Tensors
 
 # A healthy ResNet-50 in bf16 is off by 0.07, and angles that lose their position by 0.17 or more.
 OUTPUT_BOUND = 0.1
+# About this share of the choices that a healthy model makes are near ties.
+_TIES = 0.01
+# The damage of integers in which that share differs.
+TIES_ONLY = 2
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,9 @@ class Bound:
     def damage(self, outputs: Tensors) -> Array:
         """Each output's error as a multiple of the bound."""
         return np.array([self._damage(outputs.get(name), wanted) for name, wanted in self.expected.items()])
+
+    def past(self, damage: Array) -> list[str]:
+        return [name for name, size in zip(self.expected, damage, strict=True) if size > 1]
 
     @np.errstate(all="ignore")
     def worst_output(self, outputs: Tensors, among: Container[str]) -> Mismatch | None:
@@ -55,8 +62,12 @@ class Bound:
     def _damage(self, actual: Array | None, expected: Array) -> float:
         if actual is None or actual.shape != expected.shape or has_new_nonfinite(actual, expected):
             return np.inf
-        if not self.tolerance or expected.dtype.kind in "OSU":
+        if is_float(expected) and not self.tolerance:
             return distance(actual, expected).size / OUTPUT_BOUND
+        if not self.tolerance or expected.dtype.kind in "OSU":
+            # One wrong integer is past the bound, but a cure has to show though a few near ties still flip.
+            share = distance(actual, expected).error
+            return share and 1 + (TIES_ONLY - 1) * share / _TIES
         wanted = as_numbers(expected)
         errors = np.abs(as_numbers(actual) - wanted)
         allowed = np.maximum(self.tolerance.atol + self.tolerance.rtol * np.abs(wanted), 1e-30)

@@ -1,9 +1,10 @@
 """Sets of nodes to keep in fp32 around those that amplify error."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
+from bisect_trt.diagnose.bound import OUTPUT_BOUND
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import Survey
 from bisect_trt.graph.cut import children, parents, rings
@@ -38,12 +39,29 @@ def neighbourhoods(subject: Subject, survey: Survey, seeds: set[str]) -> Iterato
     for radius in count():
         if radius <= REACH or radius.bit_count() == 1:
             yield Neighbourhood(radius, _reached(graph, near, across_overflow) & low)
-        adjacent = {other.name for name in rim for other in _adjacent(graph, graph.node(name))}
-        rim = _reached(graph, adjacent - near, past_exact) - near
+        touching = {other.name for name in rim for other in adjacent(graph, graph.node(name))}
+        rim = _reached(graph, touching - near, past_exact) - near
         if not rim:
             break
         near |= rim
     yield Neighbourhood(REACH + 1, low)
+
+
+def able_to_harm(graph: Graph, survey: Survey, outputs: Iterable[str], smooth: Container[str]) -> set[str]:
+    """The nodes that lead to `outputs`, other than through a near tie in a node that is not `smooth`.
+
+    Any change of rounding may flip a tie back, so curing one proves nothing about the node that was changed.
+    """
+
+    def is_sound(name: str) -> bool:
+        row = survey.rows.get(name)
+        return row is not None and "float" in row.dtype and row.emulator_error <= OUTPUT_BOUND
+
+    def sources(graph: Graph, node: Node) -> list[Node]:
+        names = (name for name in node.reads if node.name in smooth or not is_sound(name))
+        return [graph.producer[name] for name in names if name in graph.producer]
+
+    return _reached(graph, (graph.producer[name].name for name in outputs if name in graph.producer), sources)
 
 
 def _low_nodes(subject: Subject) -> set[str]:
@@ -69,7 +87,7 @@ def _reached(graph: Graph, start: Iterable[str], step: Callable[[Graph, Node], l
     return {name for ring in rings(graph, start, step) for name in ring}
 
 
-def _adjacent(graph: Graph, node: Node) -> list[Node]:
+def adjacent(graph: Graph, node: Node) -> list[Node]:
     return parents(graph, node) + children(graph, node)
 
 
@@ -77,7 +95,7 @@ def connected(graph: Graph, nodes: tuple[str, ...]) -> Iterator[tuple[str, ...]]
     left = set(nodes)
 
     def within(graph: Graph, node: Node) -> list[Node]:
-        return [other for other in _adjacent(graph, node) if other.name in left]
+        return [other for other in adjacent(graph, node) if other.name in left]
 
     for name in nodes:
         if name in left:

@@ -6,20 +6,31 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.backends.engine import Engine
-from bisect_trt.diagnose.amplifiers import find_own_errors
-from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound
+from bisect_trt.diagnose.amplifiers import choices, find_own_errors
+from bisect_trt.diagnose.bound import OUTPUT_BOUND, TIES_ONLY, Bound
 from bisect_trt.diagnose.causes import Loss, built_up, name_loss
 from bisect_trt.diagnose.delta import drop_all_spare, first
 from bisect_trt.diagnose.formats import FP32
-from bisect_trt.diagnose.neighbourhoods import REACH, Neighbourhood, connected, neighbourhoods, with_followers
+from bisect_trt.diagnose.neighbourhoods import (
+    REACH,
+    Neighbourhood,
+    able_to_harm,
+    adjacent,
+    connected,
+    neighbourhoods,
+    with_followers,
+)
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import Survey, emulated_outputs
+from bisect_trt.graph.model import Graph
 from bisect_trt.tensors.spec import Array
 
 # A node amplifies error if rounding just its operands and result moves the result by this many units.
 AMPLIFICATION = 8
 # A cure is done when the error is down to this, or to AMPLIFICATION units.
 _CURED = 0.01
+# Rounding a few nodes more or fewer moves the damage by less than this factor.
+_BEYOND_LUCK = 2
 
 
 @dataclass(frozen=True)
@@ -40,32 +51,34 @@ def find_precision_faults(
     """`damage` is the subject's own, on the emulator or the engine. None means no one node is at fault."""
     graph, amplified = subject.graph, AMPLIFICATION * subject.target.format.unit
     own_errors, is_low = find_own_errors(subject), subject.target.format is not FP32
-    amplifiers = {name for name, error in own_errors.items() if error > amplified and is_low}
+    harmful = able_to_harm(graph, survey, bound.past(damage), own_errors)
+    amplifiers = {name for name in harmful if own_errors.get(name, 0) > amplified and is_low}
     # A new inf or NaN, or an output past the user's own bound, is a fault even with no amplifier.
     is_certain = bool(own_errors) and (bool(bound.tolerance) or bool(np.isinf(damage).any()))
     if not (amplifiers or is_certain):
         return None
-    seeds = amplifiers or {max(own_errors, key=own_errors.__getitem__)}
+    seeds = amplifiers or {max(own_errors, key=lambda name: (name in harmful, own_errors[name]))}
 
     def damage_keeping(nodes: Iterable[str]) -> Array:
         engine.raise_if_stopped()
         kept = subject.keeping(nodes)
         return bound.damage(engine.run(kept.build).outputs if on_engine else emulated_outputs(kept))
 
-    good = 0.5 if bound.tolerance else max(_CURED, amplified) / OUTPUT_BOUND
+    # The user's own bound is met with room for an engine that rounds otherwise than the emulator.
+    good = np.full(len(damage), 0.5 if bound.tolerance else max(_CURED, amplified) / OUTPUT_BOUND)
+    if not bound.tolerance:
+        chosen = choices(subject, own_errors)
+        good[[name in chosen for name in bound.expected]] = TIES_ONLY
     keep, best = _widen(neighbourhoods(subject, survey, seeds), damage_keeping, damage, good, bound)
     cured = (damage > 1) & (best <= 1 if bound.tolerance else (best <= damage / 2) & (best < np.inf))
     # What was cured has to stay about as good, and the rest must not get worse.
-    near_best = np.minimum(np.maximum(1.5 * best, good), np.where(best <= 1, 1, np.inf))
+    near_best = np.minimum(1.5 * best, np.where(best <= 1, 1, np.inf))
     limits = np.where(cured, near_best, np.maximum(np.where(damage > 1, 1.5 * damage, 1), best))
-
-    def accept_first(candidates: Iterable[list[str]]) -> list[str] | None:
-        found = first(lambda nodes: (damage_keeping(nodes) <= limits).all(), candidates, engine.jobs)
-        return found[0] if found else None
+    limits = np.maximum(limits, good)
 
     # Nodes that amplify least are the likeliest to be spared.
     likeliest_first = sorted(graph.in_order(keep), key=lambda name: own_errors.get(name, 0))
-    needed = graph.in_order(drop_all_spare(likeliest_first, accept_first)) if cured.any() else ()
+    needed = _fewest(graph, likeliest_first, damage_keeping, limits, engine.jobs) if cured.any() else ()
     if not (needed or is_certain):
         return None
     clusters = [(nodes, with_followers(subject, nodes)) for nodes in connected(graph, needed)]
@@ -79,11 +92,40 @@ def find_precision_faults(
     )
 
 
+def _fewest(
+    graph: Graph, nodes: list[str], damage_keeping: Callable[[list[str]], Array], limits: Array, jobs: int
+) -> tuple[str, ...]:
+    """Drops nodes until none can go. One that is plainly needed is tried again only if a neighbour went."""
+    kept = set(nodes)
+    # By the nodes that could not go: those that were kept beside them.
+    plainly_needed: dict[frozenset[str], set[str]] = {}
+
+    def accept_first(candidates: Iterable[list[str]]) -> list[str] | None:
+        nonlocal kept
+        before = kept
+
+        def is_enough(rest: list[str]) -> bool:
+            dropped = frozenset(before.difference(rest))
+            beside = before & {other.name for name in dropped for other in adjacent(graph, graph.node(name))}
+            if plainly_needed.get(dropped) == beside:
+                return False
+            damage = damage_keeping(rest)
+            if (damage > _BEYOND_LUCK * limits).any():
+                plainly_needed[dropped] = beside
+            return bool((damage <= limits).all())
+
+        if found := first(is_enough, candidates, jobs):
+            kept = set(found[0])
+        return found[0] if found else None
+
+    return graph.in_order(drop_all_spare(nodes, accept_first))
+
+
 def _widen(
     sets: Iterable[Neighbourhood],
     damage_keeping: Callable[[set[str]], Array],
     damage: Array,
-    good: float,
+    good: Array,
     bound: Bound,
 ) -> tuple[set[str], Array]:
     """The first set that brings the damage down to `good`, or else the best, with the damage it leaves."""
@@ -96,6 +138,6 @@ def _widen(
         is_cured = (tried[damaged] <= 1).all() and (best[damaged] > 1).any()
         if is_cured or (tried[damaged] < best[damaged] / (1.5 if is_near else 1)).any():
             keep, best = wider.nodes, tried
-        if (best[damaged] <= good).all():
+        if (best <= good)[damaged].all():
             break
     return keep, best

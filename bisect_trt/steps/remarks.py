@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from bisect_trt.diagnose.bound import Bound, tolerance_for
+from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound, tolerance_for
 from bisect_trt.diagnose.compare import distance, is_float
 from bisect_trt.diagnose.examine import Examination
 from bisect_trt.diagnose.formats import FP32, TF32_UNIT
 from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.diagnose.yardstick import MARGIN
 from bisect_trt.graph.cast import left_in_fp32
+from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.ops import is_random
 from bisect_trt.result import Cure, OutputRow, TensorRow
 from bisect_trt.steps.intake import Intake
@@ -64,12 +65,26 @@ def run_notes(intake: Intake, located: Located, cure: Cure | None) -> Iterator[s
         yield "The inputs were made up. Real ones may reach values that these do not."
     if intake.unobserved:
         yield f"These outputs were not saved, so they were not judged: {_few(intake.unobserved)}."
-    if intake.observed and located.precision and (kept := located.precision.keep_fp32):
-        yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept)}."
+    if located.precision and not (cure or intake.engine.is_stopped):
+        yield from _why_no_cure(intake, located.examination, located.precision.keep_fp32)
     if cure and cure.keep_fp32 and located.examination.subject.target.is_weak:
         yield "With weak typing the cure lies in the build options, and fixed.onnx is still fp32."
     if intake.is_from_torch and not intake.observed:
         yield "Torch-TensorRT's own converters were not exercised. To judge its outputs, pass observed=."
+
+
+def _why_no_cure(intake: Intake, examination: Examination, kept: Sequence[str]) -> Iterator[str]:
+    subject = examination.subject
+
+    def is_within_bound(force_tf32: bool) -> bool:
+        return not (examination.bound.damage(emulated_outputs(subject.in_fp32(), force_tf32)) > 1).any()
+
+    if kept and intake.observed:
+        yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept)}."
+    elif kept:
+        yield f"Keeping {_few(kept)} in fp32 should cure this sample, but it failed the check of a cure."
+    elif subject.target.settings.tf32 and not is_within_bound(True) and is_within_bound(False):
+        yield "With every node in fp32, TF32 still puts the outputs past the bound. --fp32 turns it off."
 
 
 def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
@@ -87,12 +102,7 @@ def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
         return
     emulated, actual = bound.damage(examination.survey.outputs), bound.damage(examination.run.outputs)
     if ((emulated > 1) & (actual <= 1)).any() and not is_faulty:
-        too_large = [row for row in examination.survey.rows.values() if row.max_abs > held.largest]
-        where = (
-            f" {too_large[0].node!r} reaches {too_large[0].max_abs:.3g}, past {held.name}'s range."
-            if too_large
-            else ""
-        )
+        where = _harmful_overflow(examination, bound.past(emulated))
         yield f"Risk: rounding after every node spoils the outputs, so another engine may be wrong.{where}"
     elif (actual > 1).any() and not is_faulty:
         yield "An output is far off, but no one node is at fault: error builds up, or a near tie flips."
@@ -101,6 +111,17 @@ def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
         unasked = "" if subject.target.settings.tf32 else ", though it was not asked for"
         if error < MARGIN * predicted:
             yield f"TF32 explains the gap{unasked}: the error is {error:.2g}, and TF32 gives {predicted:.2g}."
+
+
+def _harmful_overflow(examination: Examination, outputs: Sequence[str]) -> str:
+    """The first overflow whose error is not absorbed on its way to `outputs`, as an attention mask's is."""
+    rows, held = examination.survey.rows, examination.subject.target.format
+    sound = {name for name, row in rows.items() if row.emulator_error <= OUTPUT_BOUND}
+    for node in ancestors(examination.subject.graph, outputs, stop=sound):
+        largest = max((rows[name].max_abs for name in node.writes if name in rows), default=0)
+        if largest > held.largest:
+            return f" {node.name!r} reaches {largest:.3g}, past {held.name}'s range."
+    return ""
 
 
 def _worst_error(bound: Bound, outputs: Tensors) -> float:
