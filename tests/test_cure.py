@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from bisect_trt import BuildError
 from bisect_trt.backends.emulator import Emulator
+from bisect_trt.backends.pool import Stopped
 from bisect_trt.diagnose import precision
 from bisect_trt.graph.load import load_model
 from tests.diagnose.test_precision import (
@@ -44,6 +45,13 @@ def test_a_node_that_is_plainly_needed_costs_one_probe():
         result = checked(build.model(build.op("Concat", *norms, harmless, axis=0)), "fp16")
     assert len(result.keep_fp32) == 30
     assert probe.call_count < 45
+
+
+def test_stopping_the_search_for_a_cure_keeps_the_finding():
+    build = Layers()
+    with mock.patch.object(precision, "drop_all_spare", side_effect=Stopped):
+        result = checked(build.finish(result_overflows(build)), "fp16")
+    assert (result.findings[0].node, result.stopped, result.cure) == ("culprit/square", True, None)
 
 
 def test_kept_nodes_have_fp32_edges_and_weights_and_the_rest_do_not():

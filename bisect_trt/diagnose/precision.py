@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.backends.engine import Engine
+from bisect_trt.backends.pool import Stopped
 from bisect_trt.diagnose.amplifiers import choices, find_own_errors
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, TIES_ONLY, Bound
 from bisect_trt.diagnose.causes import Loss, built_up, name_loss
@@ -78,7 +79,9 @@ def find_precision_faults(
 
     # Nodes that amplify least are the likeliest to be spared.
     likeliest_first = sorted(graph.in_order(keep), key=lambda name: own_errors.get(name, 0))
-    needed = _fewest(graph, likeliest_first, damage_keeping, limits, engine.jobs) if cured.any() else ()
+    # With that room to spare, a node that could go only by luck is not worth another pass.
+    plain = limits * (1 if bound.tolerance else _BEYOND_LUCK)
+    needed = _fewest(graph, likeliest_first, damage_keeping, limits, plain, engine) if cured.any() else ()
     if not (needed or is_certain):
         return None
     clusters = [(nodes, with_followers(subject, nodes)) for nodes in connected(graph, needed)]
@@ -93,9 +96,14 @@ def find_precision_faults(
 
 
 def _fewest(
-    graph: Graph, nodes: list[str], damage_keeping: Callable[[list[str]], Array], limits: Array, jobs: int
+    graph: Graph,
+    nodes: list[str],
+    damage_keeping: Callable[[list[str]], Array],
+    limits: Array,
+    plain: Array,
+    engine: Engine,
 ) -> tuple[str, ...]:
-    """Drops nodes until none can go. One that is plainly needed is tried again only if a neighbour went."""
+    """Drops all that can go. A node whose loss does damage past `plain` stays until a neighbour goes."""
     kept = set(nodes)
     # By the nodes that could not go: those that were kept beside them.
     plainly_needed: dict[frozenset[str], set[str]] = {}
@@ -110,15 +118,20 @@ def _fewest(
             if plainly_needed.get(dropped) == beside:
                 return False
             damage = damage_keeping(rest)
-            if (damage > _BEYOND_LUCK * limits).any():
+            if (damage > plain).any():
                 plainly_needed[dropped] = beside
             return bool((damage <= limits).all())
 
-        if found := first(is_enough, candidates, jobs):
+        if found := first(is_enough, candidates, engine.jobs):
             kept = set(found[0])
         return found[0] if found else None
 
-    return graph.in_order(drop_all_spare(nodes, accept_first))
+    try:
+        drop_all_spare(nodes, accept_first)
+    except (Stopped, KeyboardInterrupt):
+        # The fault is certain by now, so stopping costs only the cure.
+        engine.stop()
+    return graph.in_order(kept)
 
 
 def _widen(
