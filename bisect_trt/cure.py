@@ -12,13 +12,13 @@ from bisect_trt.backends.engine import Engine
 from bisect_trt.diagnose.compare import distance
 from bisect_trt.diagnose.delta import drop_all_spare, first
 from bisect_trt.diagnose.examine import Examination
-from bisect_trt.diagnose.formats import FP32
 from bisect_trt.diagnose.judge import judge_run
 from bisect_trt.diagnose.precision import PrecisionFaults, find_precision_faults
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.graph.cut import children, parents
 from bisect_trt.graph.export import to_model
+from bisect_trt.graph.formats import FP32
 from bisect_trt.graph.model import TensorType
 from bisect_trt.result import Cure, Finding
 from bisect_trt.tensors.spec import Array, Tensors

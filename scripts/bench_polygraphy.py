@@ -51,10 +51,10 @@ from polygraphy_check import (
 
 from bisect_trt.backends.protocol import Failure
 from bisect_trt.backends.tensorrt import supports_weak_typing
-from bisect_trt.diagnose.formats import FP32
 from bisect_trt.diagnose.subject import Subject, Target
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.export import to_model, value_info
+from bisect_trt.graph.formats import FP32
 from bisect_trt.graph.load import load_model
 from bisect_trt.graph.ops import MEASURES
 from bisect_trt.settings import Runtime, Settings

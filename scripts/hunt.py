@@ -35,7 +35,7 @@ from bisect_trt.backends.choose import choose_backend
 from bisect_trt.backends.engine import Build, Engine
 from bisect_trt.backends.pool import Stopped
 from bisect_trt.backends.protocol import Run
-from bisect_trt.diagnose.formats import BF16, FP16
+from bisect_trt.graph.formats import BF16, FP16
 from bisect_trt.options import Options
 from bisect_trt.progress import Tracker
 from bisect_trt.settings import Precision

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.diagnose.compare import MASK_SIZE, as_numbers, is_float, magnitudes, rms
-from bisect_trt.diagnose.formats import FP32, Format
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.cut import downstream
+from bisect_trt.graph.formats import FP32, Format
 from bisect_trt.graph.model import Node
 from bisect_trt.graph.ops import SUMS, shape_operands
 from bisect_trt.result import Cause

@@ -14,7 +14,6 @@ from bisect_trt.backends.emulator import emulate
 from bisect_trt.backends.protocol import Run
 from bisect_trt.backends.reference import ReferenceFailure
 from bisect_trt.diagnose.compare import as_numbers, describe, is_float
-from bisect_trt.diagnose.formats import format_of
 from bisect_trt.diagnose.noise import exact_tensors, shaken
 from bisect_trt.diagnose.replay import Replay
 from bisect_trt.diagnose.subject import Subject
@@ -22,6 +21,7 @@ from bisect_trt.diagnose.yardstick import Yardstick
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import widen
 from bisect_trt.graph.cut import ancestors, downstream
+from bisect_trt.graph.formats import format_of
 from bisect_trt.graph.model import FLOAT_TYPES, Graph, all_nodes
 from bisect_trt.graph.ops import MEASURES, STEPS, is_random
 from bisect_trt.result import Cause, Mismatch

@@ -12,9 +12,9 @@ import numpy as np
 
 from bisect_trt.backends.emulator import emulate
 from bisect_trt.diagnose.compare import is_float
-from bisect_trt.diagnose.formats import FP16, FP32, TF32_UNIT, Format, format_of
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.arrays import derived, rounded
+from bisect_trt.graph.formats import FP16, FP32, TF32_UNIT, Format, format_of
 from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes, unused_name
 from bisect_trt.graph.ops import EXACT, MEASURES, MOVES, PRODUCTS, SUMS, shape_slots
 from bisect_trt.tensors.spec import Array, Tensors

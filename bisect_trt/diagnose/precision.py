@@ -11,7 +11,6 @@ from bisect_trt.diagnose.amplifiers import choices, find_own_errors
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, TIES_ONLY, Bound
 from bisect_trt.diagnose.causes import Loss, built_up, name_loss
 from bisect_trt.diagnose.delta import drop_all_spare, first
-from bisect_trt.diagnose.formats import FP32
 from bisect_trt.diagnose.neighbourhoods import (
     REACH,
     Neighbourhood,
@@ -23,6 +22,7 @@ from bisect_trt.diagnose.neighbourhoods import (
 )
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import Survey, emulated_outputs
+from bisect_trt.graph.formats import FP32
 from bisect_trt.graph.model import Graph
 from bisect_trt.tensors.spec import Array
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from bisect_trt.backends.engine import Build
 from bisect_trt.backends.reference import Program
-from bisect_trt.diagnose.formats import FP32, Format
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import lower, raise_nodes, widen, with_boundary_casts
 from bisect_trt.graph.cut import mark, part
+from bisect_trt.graph.formats import FP32, Format
 from bisect_trt.graph.model import Graph, Node, TensorType, all_nodes
 from bisect_trt.graph.ops import shape_operands, static_tensors
 from bisect_trt.settings import Settings

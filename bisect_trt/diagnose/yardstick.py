@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from bisect_trt.diagnose.compare import MASK_SIZE, as_numbers, is_float, rms
-from bisect_trt.diagnose.formats import Format
+from bisect_trt.graph.formats import Format
 from bisect_trt.tensors.spec import Array
 
 # An engine may stray this many times further than any emulation did.

@@ -47,7 +47,8 @@ def _without_axis_names(kind: TensorType) -> TensorType:
 
 
 def _without_dim_params(kind: onnx.TypeProto) -> onnx.TypeProto:
-    inner = copy = onnx.TypeProto.FromString(kind.SerializeToString())
+    inner = copy = onnx.TypeProto()
+    copy.CopyFrom(kind)
     while (holder := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
         inner = getattr(inner, holder).elem_type
     for axis in inner.tensor_type.shape.dim:

@@ -10,10 +10,10 @@ import onnx
 from onnx import numpy_helper
 
 from bisect_trt.diagnose.compare import is_float
-from bisect_trt.diagnose.formats import BF16, FP16, FP32
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cut import ancestors
+from bisect_trt.graph.formats import BF16, FP16, FP32
 from bisect_trt.graph.model import Graph, Node, all_nodes
 from bisect_trt.graph.ops import LOOKUPS, MEASURES, shape_operands
 from bisect_trt.tensors.spec import Array

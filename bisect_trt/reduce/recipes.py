@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from bisect_trt.diagnose.compare import MASK_SIZE, as_numbers, is_float, magnitudes, rms
-from bisect_trt.diagnose.formats import BF16
 from bisect_trt.graph.arrays import rounded
+from bisect_trt.graph.formats import BF16
 from bisect_trt.reduce.private import is_limit
 from bisect_trt.tensors.spec import Array
 

@@ -1,6 +1,6 @@
 """The tensors that come near the end of the format's range."""
 
-from bisect_trt.diagnose.formats import BF16, FP16, FP32, Format
+from bisect_trt.graph.formats import BF16, FP16, FP32, Format
 from bisect_trt.result import Result, TensorRow
 
 

@@ -13,11 +13,11 @@ from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.reference import Program
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound
 from bisect_trt.diagnose.compare import distance
-from bisect_trt.diagnose.formats import BF16, FP16, FP32, format_of
 from bisect_trt.diagnose.subject import Subject, Target
 from bisect_trt.errors import InputError
 from bisect_trt.graph.cast import BF16_OPSET, own_low_type, pinned_to_fp32, widen, with_opset_for
 from bisect_trt.graph.cut import downstream
+from bisect_trt.graph.formats import BF16, FP16, FP32, format_of
 from bisect_trt.graph.from_torch import export_module
 from bisect_trt.graph.infer import raise_opset
 from bisect_trt.graph.load import Model, load_model

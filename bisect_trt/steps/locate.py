@@ -7,11 +7,11 @@ import numpy as np
 from bisect_trt.backends.engine import Engine
 from bisect_trt.diagnose.causes import first_nonfinite
 from bisect_trt.diagnose.examine import Examination, examine, examine_observed
-from bisect_trt.diagnose.formats import FP16, FP32
 from bisect_trt.diagnose.judge import judge
 from bisect_trt.diagnose.precision import PrecisionFaults, find_precision_faults
 from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.errors import BisectError, InputError
+from bisect_trt.graph.formats import FP16, FP32
 from bisect_trt.settings import Precision
 from bisect_trt.steps import suspects
 from bisect_trt.steps.intake import Intake

@@ -8,11 +8,11 @@ import numpy as np
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound, tolerance_for
 from bisect_trt.diagnose.compare import distance, is_float
 from bisect_trt.diagnose.examine import Examination
-from bisect_trt.diagnose.formats import FP32, TF32_UNIT
 from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.diagnose.yardstick import MARGIN
 from bisect_trt.graph.cast import left_in_fp32
 from bisect_trt.graph.cut import ancestors
+from bisect_trt.graph.formats import FP32, TF32_UNIT
 from bisect_trt.graph.ops import is_random
 from bisect_trt.result import Cure, OutputRow, TensorRow
 from bisect_trt.steps.intake import Intake

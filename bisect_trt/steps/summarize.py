@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bisect_trt.diagnose.formats import BF16, FP16
+from bisect_trt.graph.formats import BF16, FP16
 from bisect_trt.result import Cure, Finding, Result, Verdict
 from bisect_trt.steps import remarks
 from bisect_trt.steps.intake import Intake

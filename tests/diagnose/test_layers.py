@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from bisect_trt.backends.protocol import Layer, Run
-from bisect_trt.diagnose.formats import FP16
 from bisect_trt.diagnose.layers import first_wrong_layer, layer_of
 from bisect_trt.diagnose.subject import Subject, Target
 from bisect_trt.diagnose.survey import survey
+from bisect_trt.graph.formats import FP16
 from bisect_trt.graph.load import load_model
 from bisect_trt.settings import Settings
 from tests.reduce.in_process import Builder
