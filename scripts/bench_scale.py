@@ -42,6 +42,9 @@ class Measured:
     gib: float
     stdout: str
 
+    def __str__(self) -> str:
+        return f"{self.seconds:.0f} s, {self.gib:.1f} GiB"
+
 
 def measure(*command: object) -> Measured:
     with tempfile.TemporaryFile("w+") as stdout:
@@ -106,9 +109,7 @@ def weights(folder: Path) -> None:
             file.write((build.random.standard_normal((width, width), np.float32) / 64).tobytes())
         size = file.tell()
     measured, result = run_tool(saved(folder, model, feeds), "--backend", "emulator")
-    print(
-        f"{size / 1e9:.2f} GB of weights: {result['verdict']}, {measured.seconds:.0f} s, {measured.gib:.1f} GiB"
-    )
+    print(f"{size / 1e9:.2f} GB of weights: {result['verdict']}, {measured}")
 
 
 def activations(folder: Path) -> None:
@@ -119,9 +120,10 @@ def activations(folder: Path) -> None:
     for layer in range(layers):
         tensor = build.dense(str(layer), tensor, width, width)
     model, feeds = build.model(tensor)
-    sizes = f"{model.ByteSize() / 1e6:.0f} MB model, {len(model.graph.node) * rows * width * 4 / 1e9:.0f} GB of activations"
+    gigabytes = len(model.graph.node) * rows * width * 4 / 1e9
+    sizes = f"{model.ByteSize() / 1e6:.0f} MB model, {gigabytes:.0f} GB of activations"
     measured, result = run_tool(saved(folder, model, feeds), "--backend", "emulator")
-    print(f"{sizes}: {result['verdict']}, {measured.seconds:.0f} s, {measured.gib:.1f} GiB")
+    print(f"{sizes}: {result['verdict']}, {measured}")
 
 
 def median_seconds(run: Callable[[], Measured]) -> float:

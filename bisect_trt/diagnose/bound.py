@@ -19,7 +19,7 @@ from bisect_trt.diagnose.compare import (
 from bisect_trt.result import Mismatch, Tolerance
 from bisect_trt.tensors.spec import Array, Tensors
 
-# A healthy ResNet-50 in bf16 is off by 0.07, and angles that lose their position by 0.17 or more.
+# Healthy models in bf16 are off by up to 0.07, and angles that lose their position by 0.17 or more.
 OUTPUT_BOUND = 0.1
 # About this share of the choices that a healthy model makes are near ties.
 _TIES = 0.01

@@ -24,6 +24,10 @@ _SUM_NOISE = {"fp16": 4, "bf16": 1.5, "fp32": 1}
 _MOST_NOISE = 48
 # Tensor cores round a partial sum only every 8 or 16 terms.
 _PARTIAL_SUM_SHARE = 1 / 4
+# Engines compute these in steps, one of which rounds a value near 1, as in Gelu's 1 + erf. However small the
+# result is, its error is that of 1, and for the gated ones that times the operand.
+_OFFSET = frozenset({"Celu", "Elu", "LogSoftmax", "Selu", "Sigmoid", "Softplus"})
+_GATED = frozenset({"Gelu", "HardSwish", "Mish", "Swish"})
 
 
 def exact_tensors(subject: Subject, given: Tensors) -> set[str]:
@@ -65,25 +69,39 @@ def shaken(subject: Subject, exact: set[str], gain: float, replayed: Graph) -> G
     """An emulation of part of the subject's typed graph, which rounds in another way each time it is run."""
     graph = subject.typed
     nodes = {node.name: node for node in all_nodes(graph.nodes)}
-    # Where terms have one sign their noise averages out, but that of partial sums does not. So the results of
-    # long products are shaken too, each as the operand of an Identity.
-    results: dict[str, float] = {}
+    # Some error is not that of an operand. It goes on the operand of an Identity that is added for it.
+    identities: dict[str, float] = {}
     extended, types = list[Node](), dict(replayed.types)
+
+    def new_tensor(like: str) -> str:
+        name = unused_name(f"shaken_{len(types)}", types)
+        types[name] = types[like]
+        return name
+
+    def add(op: str, *operands: str, result: str | None = None, noise: float = 0) -> str:
+        result = result or new_tensor(operands[0])
+        extended.append(Node(unused_name(f"to_{result}", nodes), op, operands, (result,)))
+        identities[extended[-1].name] = noise
+        return result
+
     for node in replayed.nodes:
-        name = node.writes[0]
-        is_rounded = node.op in PRODUCTS and format_of(graph.dtype(name)) is FP16 and name not in exact
-        if is_rounded and (units := _fp16_product_units(graph, nodes[node.name])) > _SUM_NOISE["fp16"]:
-            total = unused_name(f"{name}_sum", types)
-            copy = Node(unused_name(total, nodes), "Identity", (total,), (name,))
-            types[total], results[copy.name] = types[name], units * _PARTIAL_SUM_SHARE * FP16.unit
-            extended += node.writing({name: total}), copy
+        name, held = node.writes[0], format_of(graph.dtype(node.writes[0]))
+        is_product = node.op in PRODUCTS and held is FP16 and name not in exact
+        if is_product and (units := _fp16_product_units(graph, nodes[node.name])) > _SUM_NOISE["fp16"]:
+            # Where terms have one sign their noise averages out, but that of partial sums does not.
+            extended.append(node.writing({name: (plain := new_tensor(name))}))
+            add("Identity", plain, result=name, noise=units * _PARTIAL_SUM_SHARE * held.unit)
+        elif node.op in _GATED | _OFFSET:
+            extended.append(node.writing({name: (plain := new_tensor(name))}))
+            size = node.inputs[0] if node.op in _GATED else add("Sign", node.inputs[0])
+            add("Add", plain, add("Sub", add("Identity", size, noise=held.unit / 2), size), result=name)
         else:
             extended.append(node)
 
     def noise(reader: Node, slot: int) -> float:
         if reader.name in nodes:
             return gain * _operand_noise(subject, exact, nodes[reader.name], slot)
-        return gain * results.get(reader.name, 0)
+        return gain * identities.get(reader.name, 0)
 
     return emulate(replace(replayed, nodes=tuple(extended), types=types), tf32=True, noise=noise)
 

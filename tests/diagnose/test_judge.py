@@ -1,5 +1,6 @@
 """Engines that round in their own way are healthy, and wrong ones are blamed on the exact node."""
 
+import math
 from dataclasses import replace
 from unittest import mock
 
@@ -355,3 +356,21 @@ def test_the_reproducer_says_whether_onnx_agrees_with_onnxruntime(opset, agree):
     backend = When("y", lambda _, arrays: arrays["x"].shape == (2, 3, 4))
     result = judged(case("y = Softmax<axis=1>(x)", opset=opset, x=normal(2, 3, 4)), backend, "fp32")
     assert result.findings[0].reproducer.references_agree is agree
+
+
+IN_STEPS = {
+    "Gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x * 0.5**0.5).astype(x.dtype)),
+    "Sigmoid": lambda x: np.tanh(x / 2) / 2 + 0.5,
+    "Softplus": lambda x: np.log(1 + np.exp(x)),
+    "Mish": lambda x: x * np.tanh(np.log(1 + np.exp(x))),
+}
+
+
+@pytest.mark.parametrize("op", IN_STEPS)
+def test_an_activation_computed_in_fp16_steps_is_healthy_where_its_results_are_tiny(op):
+    x = normal(64, 64, scale=1.5) - 6
+    x[:, 0] = 2
+    graph = case(f"y = {op}(x)", opset=20, x=x)
+    assert_healthy_though_off(judged(graph, Kernel("y", IN_STEPS[op]), "fp16"))
+    too_large = Kernel("y", lambda x: IN_STEPS[op](x) * 1.1)
+    assert blame(judged(graph, too_large, "fp16")) == [("miscompile", "wrong_values", "y")]
