@@ -12,6 +12,7 @@ from bisect_trt.backends.emulator import Emulator
 from bisect_trt.backends.pool import Stopped
 from bisect_trt.diagnose import precision
 from bisect_trt.graph.load import load_model
+from tests import planted
 from tests.diagnose.test_precision import (
     Layers,
     angles_round_far_from_the_cosine,
@@ -123,3 +124,12 @@ def test_a_cure_that_fails_on_the_backend_is_not_reported(backend):
     assert "overflow" in [finding.cause for finding in result.findings]
     assert (result.cure, result.keep_fp32) == (None, [])
     assert any("failed the check" in note for note in result.notes)
+
+
+def test_no_node_of_a_cure_for_the_users_own_bound_can_be_dropped():
+    case = planted.case("ok_absorbed_mask")[:2]
+    cure = checked(case, "bf16", atol=0.02).cure
+    assert checked(case, "bf16", atol=0.02, keep_fp32=cure.keep_fp32).verdict == "healthy"
+    for spared in cure.keep_fp32:
+        result = checked(case, "bf16", atol=1e9, keep_fp32=set(cure.keep_fp32) - {spared})
+        assert result.outputs[0].max_abs_error > 0.02

@@ -133,6 +133,7 @@ def _can_pass(graph: Graph, names: Sequence[str]) -> bool:
 
 
 def _in_onnxruntime(graph: Graph, known: Mapping[str, Any]) -> _Runner:
+    graph = replace(graph, nodes=tuple(_with_pads(graph, node) for node in graph.nodes))
     if any(map(_is_mispooled, graph.nodes)) or not _can_pass(graph, (*graph.inputs, *graph.outputs)):
         raise NotImplementedError("its types or attributes are not supported.")
     model, weights = _open_model(replace(graph, opsets=_oldest_opsets(graph)), known)
@@ -197,6 +198,27 @@ def _oldest_opsets(graph: Graph) -> Mapping[str, int]:
     versions = (onnx.defs.get_schema(op, opset).since_version for op in ops if onnx.defs.has(op, opset))
     needed = max(versions, default=0)
     return {**graph.opsets, "": needed if needed > _BF16_ONLY_OPSET else _BF16_ONLY_OPSET - 1}
+
+
+def _with_pads(graph: Graph, node: Node) -> Node:
+    """A dilated pool with its padding spelled out, since older evaluators get that wrong too."""
+    mode = node.op.endswith("Pool") and node.attribute("auto_pad")
+    if mode not in (b"SAME_UPPER", b"SAME_LOWER") or not _is_mispooled(node):
+        return node
+    lengths = [n for n in (graph.type_of(node.inputs[0]).shape or ())[2:] if isinstance(n, int)]
+    kernel = np.array(node.attribute("kernel_shape"))
+    strides = np.array(node.attribute("strides", [1] * len(kernel)))
+    if len(lengths) != len(kernel):
+        return node
+    reach = (kernel - 1) * node.attribute("dilations") + 1
+    total = np.maximum((np.array(lengths) - 1) // strides * strides + reach - lengths, 0)
+    before = (total + (mode == b"SAME_LOWER")) // 2
+    # onnxruntime refuses a pad that is not smaller than the undilated kernel.
+    if (total - total // 2 >= kernel).any():
+        return node
+    return node.with_attributes(
+        auto_pad="NOTSET", ceil_mode=0, pads=[*before.tolist(), *(total - before).tolist()]
+    )
 
 
 def _is_mispooled(node: Node) -> bool:

@@ -32,6 +32,7 @@ AMPLIFICATION = 8
 _CURED = 0.01
 # Rounding a few nodes more or fewer moves the damage by less than this factor.
 _BEYOND_LUCK = 2
+_MANY_NODES = 64
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,9 @@ def find_precision_faults(
         kept = subject.keeping(nodes)
         return bound.damage(engine.run(kept.build).outputs if on_engine else emulated_outputs(kept))
 
-    # The user's own bound is met with room for an engine that rounds otherwise than the emulator.
-    good = np.full(len(damage), 0.5 if bound.tolerance else max(_CURED, amplified) / OUTPUT_BOUND)
+    # TensorRT rounds otherwise than the emulator and is slow to ask, so it gets room within the user's bound.
+    within_own = 0.5 if engine.runtime.is_tensorrt and not on_engine else 1
+    good = np.full(len(damage), within_own if bound.tolerance else max(_CURED, amplified) / OUTPUT_BOUND)
     if not bound.tolerance:
         chosen = choices(subject, own_errors)
         good[[name in chosen for name in bound.expected]] = TIES_ONLY
@@ -79,8 +81,8 @@ def find_precision_faults(
 
     # Nodes that amplify least are the likeliest to be spared.
     likeliest_first = sorted(graph.in_order(keep), key=lambda name: own_errors.get(name, 0))
-    # With that room to spare, a node that could go only by luck is not worth another pass.
-    plain = limits * (1 if bound.tolerance else _BEYOND_LUCK)
+    # Where error is spread over very many nodes, one that could go only by luck is not worth another pass.
+    plain = limits * (1 if bound.tolerance and len(keep) > _MANY_NODES else _BEYOND_LUCK)
     needed = _fewest(graph, likeliest_first, damage_keeping, limits, plain, engine) if cured.any() else ()
     if not (needed or is_certain):
         return None

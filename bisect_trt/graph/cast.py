@@ -7,7 +7,6 @@ from dataclasses import replace
 import onnx
 
 from bisect_trt.graph.cut import ancestors
-from bisect_trt.graph.infer import raise_opset
 from bisect_trt.graph.model import (
     BFLOAT16,
     FLOAT,
@@ -28,6 +27,7 @@ from bisect_trt.graph.ops import (
     shape_operands,
     static_tensors,
 )
+from bisect_trt.graph.opset import raise_opset
 from bisect_trt.graph.retype import SUFFIXES, TypeChange, cast_node, new_types, retype
 
 # Every convolution, pool and trigonometric operator takes bf16 here, and older parsers read nothing later.

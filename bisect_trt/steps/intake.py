@@ -19,10 +19,10 @@ from bisect_trt.graph.cast import BF16_OPSET, own_low_type, pinned_to_fp32, wide
 from bisect_trt.graph.cut import downstream
 from bisect_trt.graph.formats import BF16, FP16, FP32, format_of
 from bisect_trt.graph.from_torch import export_module
-from bisect_trt.graph.infer import raise_opset
 from bisect_trt.graph.load import Model, load_model
 from bisect_trt.graph.model import Graph
 from bisect_trt.graph.ops import is_random
+from bisect_trt.graph.opset import raise_opset
 from bisect_trt.graph.originals import with_originals
 from bisect_trt.options import Options
 from bisect_trt.result import Tolerance

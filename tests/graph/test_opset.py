@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tests.graph.models import BFLOAT16, FLOAT, cast_model, operand_types, parse, subject_of
+from tests.graph.models import BFLOAT16, FLOAT, parse, subject_of
 
 WEIGHTS = {
     "scales": np.float32([1, 1, 1.5, 2]),
@@ -51,7 +51,7 @@ def test_raising_the_opset_keeps_values_and_names(opset, node):
     np.testing.assert_allclose(subject.expected["y"], expected, atol=1e-5)
     assert {name.partition("/")[0] for name in subject.node_names} == {"A", "Y"}
     assert (subject.graph.node("Y").inputs, subject.graph.outputs) == (("a",), ("y",))
-    assert operand_types(cast_model(model, feeds, "bf16"))["Y"] == [BFLOAT16]
+    assert subject.typed.dtype(subject.typed.node("Y").inputs[0]) == BFLOAT16
 
 
 def test_a_group_norm_that_cannot_be_converted_holds_the_opset_back():

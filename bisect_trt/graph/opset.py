@@ -1,0 +1,109 @@
+"""Moves a graph to a newer opset, with the same meaning and names."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import onnx
+import onnx.version_converter
+
+from bisect_trt.graph.convert import all_graphs, to_graph
+from bisect_trt.graph.cut import mark
+from bisect_trt.graph.export import to_skeleton
+from bisect_trt.graph.infer import infer_types
+from bisect_trt.graph.model import Body, Graph, Node, TensorType, all_nodes, unused_name
+from bisect_trt.graph.weights import WeightReader
+
+# Resize samples at the centres of pixels from here on.
+_HALF_PIXEL_OPSET = 11
+# Hardmax works on all axes from the given one before this, and on that one alone from here on.
+_ONE_AXIS_OPSET = 13
+# GroupNormalization has a scale and bias for each group before this, and for each channel from here on.
+_PER_CHANNEL_OPSET = 21
+
+
+def raise_opset(graph: Graph, version: int) -> Graph:
+    """The graph at `version` or later. Where onnx cannot convert it, it stays as it is."""
+    if graph.opsets.get("", version) >= version:
+        return graph
+    if graph.opsets[""] < _PER_CHANNEL_OPSET <= version:
+        if not (spread := _with_scales_per_channel(graph)):
+            return raise_opset(graph, _PER_CHANNEL_OPSET - 1)
+        graph = spread
+    if graph.opsets[""] < _ONE_AXIS_OPSET <= version:
+        graph = replace(graph, nodes=_each(graph.nodes, partial(_flattened_hardmax, graph)))
+    # The converter replaces a retired operator, and keeps the name of its result only if that is an output.
+    retired = (node for node in graph.nodes if node.op in ("Scatter", "Upsample"))
+    skeleton, weights = to_skeleton(mark(graph, [name for node in retired for name in node.writes]))
+    try:
+        converted = onnx.version_converter.convert_version(skeleton, version)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+        return graph
+    _name_added_nodes(converted.graph, graph)
+    raised = to_graph(converted, WeightReader(None), {name: graph.constants[name] for name in weights})
+    types, opsets = {**graph.types, **raised.types}, raised.opsets
+    nodes = (
+        _each(raised.nodes, _asymmetric) if graph.opsets[""] < _HALF_PIXEL_OPSET <= version else raised.nodes
+    )
+    return infer_types(replace(graph, nodes=nodes, constants=raised.constants, types=types, opsets=opsets))
+
+
+def _each(nodes: Iterable[Node], change: Callable[[Node], list[Node]]) -> tuple[Node, ...]:
+    def in_body(body: Body) -> Body:
+        return replace(body, nodes=_each(body.nodes, change))
+
+    return tuple(new for node in nodes for new in change(node.with_bodies(in_body)))
+
+
+def _asymmetric(node: Node) -> list[Node]:
+    """Before onnx 1.24, its converter lets an old Resize take the new default, which shifts the image."""
+    if node.op != "Resize" or "coordinate_transformation_mode" in node.attributes:
+        return [node]
+    return [node.with_attributes(coordinate_transformation_mode="asymmetric", nearest_mode="floor")]
+
+
+def _flattened_hardmax(graph: Graph, node: Node) -> list[Node]:
+    """On a matrix, the old Hardmax and the new agree. Before onnx 1.24, its converter leaves this out."""
+    if node.op != "Hardmax":
+        return [node]
+    flat, picked, shape = (
+        unused_name(f"{node.writes[0]}_{part}", graph.types) for part in ("2d", "hot", "shape")
+    )
+    flatten = Node(f"{node.name}/Flatten", "Flatten", node.inputs, (flat,))
+    return [
+        flatten.with_attributes(axis=node.attribute("axis", 1)),
+        replace(node, inputs=(flat,), outputs=(picked,)).with_attributes(axis=1),
+        Node(f"{node.name}/Shape", "Shape", node.inputs, (shape,)),
+        Node(f"{node.name}/Reshape", "Reshape", (picked, shape), node.outputs),
+    ]
+
+
+def _with_scales_per_channel(graph: Graph) -> Graph | None:
+    """The step that onnx's converter leaves out. None where a scale or the number of channels is unknown."""
+    nodes, constants, types = list(graph.nodes), dict(graph.constants), dict(graph.types)
+    for node in all_nodes(graph.nodes):
+        if node.op == "GroupNormalization":
+            shape, scales = graph.type_of(node.inputs[0]).shape or (), node.inputs[1:]
+            channels = shape[1] if len(shape) > 1 and node.name in graph.position else None
+            if not isinstance(channels, int) or not constants.keys() >= set(scales):
+                return None
+            spread = {name: unused_name(f"{name}_per_channel", types) for name in scales}
+            for name, copy in spread.items():
+                constants[copy] = np.repeat(constants[name], channels // max(constants[name].size, 1))
+                types[copy] = TensorType(graph.dtype(name), constants[copy].shape)
+            nodes[graph.position[node.name]] = node.reading(spread)
+    return replace(graph, nodes=tuple(nodes), constants=constants, types=types)
+
+
+def _name_added_nodes(converted: onnx.GraphProto, source: Graph) -> None:
+    """Name each node that the converter added after the node of `source` whose work it does."""
+    owners = {name: node.name for node in all_nodes(source.nodes) for name in node.writes}
+    for body in all_graphs(converted):
+        kept = {node.name for node in body.node}
+        for node in reversed(body.node):
+            owner = node.name or owners.get(node.output[0], node.op_type)
+            node.name = node.name or (f"{owner}/{node.op_type}" if owner in kept else owner)
+            kept.add(node.name)
+            for name in node.input:
+                owners.setdefault(name, owner)
