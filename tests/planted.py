@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import signal
 import time
 from dataclasses import replace
@@ -97,11 +96,6 @@ class ZeroSlices(Planted):
             and graph.dtype(node.writes[0]) == BFLOAT16
             if feeds_concat(node) and not (self.marking_hides and is_marked(graph, node))
         ]
-
-
-class Sometimes(Planted):
-    def strike(self, graph, feeds, victims):
-        return super().strike(graph, feeds, victims if random.SystemRandom().random() < 0.5 else [])
 
 
 class Crashes(Planted):

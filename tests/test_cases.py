@@ -1,5 +1,6 @@
 """Graphs with a known answer, on the emulator."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -65,3 +66,16 @@ def test_a_typed_model_that_lost_a_constant_asks_for_the_original(name):
     assert result.verdict == "precision"
     assert result.findings[0].node in facts["culprits"]
     assert "--reference" in result.findings[0].explanation
+
+
+def test_of_many_samples_the_one_that_fails_is_looked_into():
+    model, inputs, _ = case("layer_norm_pow")
+    harmless = {"x0": np.zeros((16, 16), np.float32)}
+    unbiased = onnx.load(model)
+    for weight in unbiased.graph.initializer:
+        if weight.name in ("w1", "w3"):
+            weight.CopyFrom(onnx.numpy_helper.from_array(np.zeros(16, np.float32), weight.name))
+    result = emulated(unbiased, [harmless, harmless, inputs, harmless], "fp16")
+    assert (result.samples, result.sample, result.findings[0].node) == (4, 2, "n11")
+    assert result.findings[0].verified
+    assert "n11" in result.keep_fp32

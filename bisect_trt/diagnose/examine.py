@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -34,6 +35,10 @@ class Examination:
     inside: Inside = field(default_factory=Inside)
     # Where TensorRT went wrong, the same engine with its layers and debug tensors.
     inspected: Run = field(default_factory=Run)
+
+    @cached_property
+    def is_damaged(self) -> bool:
+        return bool((self.bound.damage(self.run.outputs) > 1).any())
 
     @property
     def is_miscompiled(self) -> bool:

@@ -56,6 +56,10 @@ class Reference:
                     self.held[name] = array
                     room -= array.nbytes
 
+    def release(self) -> None:
+        """Hold only the inputs and outputs from now on."""
+        self.held = {name: self.held[name] for name in (*self._wide.inputs, *self._wide.outputs)}
+
     def fetch(self, names: Collection[str]) -> Tensors:
         missing = [name for name in names if name not in self.held]
         computed = Program(self._wide, missing).run(self._feeds) if missing else {}

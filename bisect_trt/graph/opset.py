@@ -17,10 +17,19 @@ from bisect_trt.graph.weights import WeightReader
 
 # Resize samples at the centres of pixels from here on.
 _HALF_PIXEL_OPSET = 11
-# Hardmax works on all axes from the given one before this, and on that one alone from here on.
+# These work on all axes from the given one before this opset, and on that one alone from here on.
+_ROW_OPS = ("Hardmax", "LogSoftmax", "Softmax")
 _ONE_AXIS_OPSET = 13
 # GroupNormalization has a scale and bias for each group before this, and for each channel from here on.
 _PER_CHANNEL_OPSET = 21
+
+
+def needs_shapes(graph: Graph) -> bool:
+    """Whether raising the opset depends on a shape that only running the graph gives."""
+    opset = graph.opsets[""]
+    ops = (*_ROW_OPS * (opset < _ONE_AXIS_OPSET), *["GroupNormalization"] * (opset < _PER_CHANNEL_OPSET))
+    shapes = (graph.type_of(node.inputs[0]).shape for node in graph.nodes if node.op in ops)
+    return any(shape is None or None in shape for shape in shapes)
 
 
 def raise_opset(graph: Graph, version: int) -> Graph:
@@ -32,7 +41,7 @@ def raise_opset(graph: Graph, version: int) -> Graph:
             return raise_opset(graph, _PER_CHANNEL_OPSET - 1)
         graph = spread
     if graph.opsets[""] < _ONE_AXIS_OPSET <= version:
-        graph = replace(graph, nodes=_each(graph.nodes, partial(_flattened_hardmax, graph)))
+        graph = replace(graph, nodes=_each(graph.nodes, partial(_on_one_axis, graph)))
     # The converter replaces a retired operator, and keeps the name of its result only if that is an output.
     retired = (node for node in graph.nodes if node.op in ("Scatter", "Upsample"))
     skeleton, weights = to_skeleton(mark(graph, [name for node in retired for name in node.writes]))
@@ -63,10 +72,15 @@ def _asymmetric(node: Node) -> list[Node]:
     return [node.with_attributes(coordinate_transformation_mode="asymmetric", nearest_mode="floor")]
 
 
-def _flattened_hardmax(graph: Graph, node: Node) -> list[Node]:
-    """On a matrix, the old Hardmax and the new agree. Before onnx 1.24, its converter leaves this out."""
+def _on_one_axis(graph: Graph, node: Node) -> list[Node]:
+    if node.op not in _ROW_OPS:
+        return [node]
+    # Told so, the converter adds no Flatten, which would keep an engine from fusing attention as it does.
+    if node.attribute("axis", 1) in (-1, len(graph.type_of(node.inputs[0]).shape or ()) - 1):
+        return [node.with_attributes(axis=-1)]
     if node.op != "Hardmax":
         return [node]
+    # On a matrix, the old Hardmax and the new agree. Before onnx 1.24, its converter leaves this out.
     flat, picked, shape = (
         unused_name(f"{node.writes[0]}_{part}", graph.types) for part in ("2d", "hot", "shape")
     )

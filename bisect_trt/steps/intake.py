@@ -13,7 +13,7 @@ from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.reference import Program
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound
 from bisect_trt.diagnose.compare import distance
-from bisect_trt.diagnose.subject import Subject, Target
+from bisect_trt.diagnose.subject import Reference, Subject, Target
 from bisect_trt.errors import InputError
 from bisect_trt.graph.cast import BF16_OPSET, own_low_type, pinned_to_fp32, widen, with_opset_for
 from bisect_trt.graph.cut import downstream
@@ -22,7 +22,7 @@ from bisect_trt.graph.from_torch import export_module
 from bisect_trt.graph.load import Model, load_model
 from bisect_trt.graph.model import Graph
 from bisect_trt.graph.ops import is_random
-from bisect_trt.graph.opset import raise_opset
+from bisect_trt.graph.opset import needs_shapes, raise_opset
 from bisect_trt.graph.originals import with_originals
 from bisect_trt.options import Options
 from bisect_trt.result import Tolerance
@@ -66,7 +66,10 @@ class Intake:
         held = {"fp16": FP16, "bf16": BF16}.get((own_name if own else precision) or "", FP32)
         is_weak = not own and not self.options.strongly_typed and self.engine.can_type_weakly
         if held is not FP32 and not own:
-            graph = raise_opset(graph, BF16_OPSET) if held is BF16 else graph
+            if held is BF16:
+                if needs_shapes(graph):
+                    graph = replace(graph, types={**graph.types, **Reference(graph, feeds).types})
+                graph = raise_opset(graph, BF16_OPSET)
             graph = graph if is_weak else with_opset_for(graph, held.dtype)
             if held is BF16 and graph.opsets.get("", BF16_OPSET) < BF16_OPSET:
                 raise InputError(f"bf16 needs opset {BF16_OPSET}, and onnx cannot convert this model to it.")

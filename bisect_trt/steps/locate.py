@@ -45,12 +45,22 @@ def examine_samples(intake: Intake) -> Located:
             examinations.append(examine_observed(subject, bound, intake.observed[index]))
         else:
             examinations.append(examine(subject, bound, intake.engine))
+        # Only one sample is looked into, and the tensors of many would not fit in memory.
+        for other in _gravest_first(examinations)[1:]:
+            examinations[other].subject.reference.release()
     intake.engine.tracker.begin("locate")
-    for sample in sorted(range(len(examinations)), key=lambda at: not examinations[at].is_miscompiled):
+    for sample in _gravest_first(examinations):
         located = _locate(intake, Located(examinations, sample))
         if located.suspects:
             return located
     return Located(examinations)
+
+
+def _gravest_first(examinations: list[Examination]) -> list[int]:
+    return sorted(
+        range(len(examinations)),
+        key=lambda at: (not examinations[at].is_miscompiled, not examinations[at].is_damaged),
+    )
 
 
 def _locate(intake: Intake, located: Located) -> Located:

@@ -59,3 +59,14 @@ def test_a_group_norm_that_cannot_be_converted_holds_the_opset_back():
         a = GroupNormalization<num_groups=2>(x, group, group)  y = Cos(a) }"""
     typed = subject_of(parse(text, 18), None, "bf16").typed
     assert (typed.opsets[""], typed.dtype("a"), typed.dtype("y")) == (20, BFLOAT16, FLOAT)
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax"])
+def test_a_last_axis_stays_one_node_even_where_only_a_run_gives_the_rank(op):
+    body = (
+        f"s = Shape(x)  t = Concat<axis=0>(s, one)  u = Identity(t)  r = Reshape(x, u)  y = {op}<axis=2>(r)"
+    )
+    model = parse(f"(float[2,3] x) => (float[a,b,c] y) {{ {body} }}", 11, one=np.int64([1]))
+    subject = subject_of(model, None, "bf16")
+    assert subject.node_names == ("S", "T", "U", "R", "Y")
+    assert subject.graph.opsets[""] >= 13
