@@ -114,7 +114,7 @@ def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
         )
     model: onnx.ModelProto = exported.model_proto
     _drop_source_details(model)
-    _widen_nodes_without_bf16(model.graph)
+    _mend_bf16_types(model.graph)
     examples = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
     inputs = zip(model.graph.input, examples, strict=True)
     return model, {value.name: typed_array(tensor).copy() for value, tensor in inputs}
@@ -190,13 +190,14 @@ def _drop_source_details(model: onnx.ModelProto) -> None:
                 node.metadata_props.add(key=_SCOPES_KEY, value=scopes)
 
 
-def _widen_nodes_without_bf16(main_graph: onnx.GraphProto) -> None:
-    """Puts Casts around operators that have no bf16 form, such as Einsum and TopK. The exporter does not."""
+def _mend_bf16_types(main_graph: onnx.GraphProto) -> None:
+    """Among other things, the exporter puts no Casts around operators with no bf16 form, such as TopK."""
     bf16: set[str] = set()
     for graph in list(all_graphs(main_graph)):
         values = (*graph.input, *graph.value_info, *graph.output)
         bf16.update(value.name for value in values if value.type.tensor_type.elem_type == _BFLOAT16)
         bf16.update(weight.name for weight in graph.initializer if weight.data_type == _BFLOAT16)
+        _narrow_folded_weights(graph, bf16)
         # Backwards, so that an insertion moves no node that is still to come.
         for position, node in reversed(list(enumerate(graph.node))):
             if node.domain or bf16.isdisjoint((*node.input, *node.output)):
@@ -208,6 +209,21 @@ def _widen_nodes_without_bf16(main_graph: onnx.GraphProto) -> None:
             for slot, name in _slots_refusing_bf16(node.input, schema.inputs, bf16):
                 node.input[slot] = wide = f"{node.name}.fp32_input_{slot}"
                 graph.node.insert(position, _cast_beside(node, name, wide, _FLOAT, f"{wide}.cast"))
+
+
+def _narrow_folded_weights(graph: onnx.GraphProto, bf16: set[str]) -> None:
+    """Before ml_dtypes 0.7, folding a batch norm into a bf16 layer leaves that layer's weights in fp32."""
+    layers = (node for node in graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm"))
+    operands = {name for node in layers if node.input[0] in bf16 for name in node.input[1:]}
+    for weight in graph.initializer:
+        if weight.name in operands and weight.data_type == _FLOAT:
+            narrow = onnx.numpy_helper.to_array(weight).astype(
+                onnx.helper.tensor_dtype_to_np_dtype(_BFLOAT16)
+            )
+            weight.CopyFrom(onnx.numpy_helper.from_array(narrow, weight.name))
+    for value in graph.value_info:
+        if value.name in operands:
+            value.type.tensor_type.elem_type = _BFLOAT16
 
 
 def _slots_refusing_bf16(
