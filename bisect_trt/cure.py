@@ -63,6 +63,7 @@ class _Trial:
         self._engine, self._samples, self._faults = engine, samples, faults
         self.saw_engine_fault = False
         self._keep = list(precision.keep_fp32 if precision else ())
+        self._is_hopeless = False
         # For each sample, how far its outputs may still be off.
         self._limits = [
             self._settle(sample, precision if sample is samples[0] else None) for sample in samples
@@ -78,11 +79,12 @@ class _Trial:
             if not precision:
                 return np.ones_like(damage) if sample.bound.tolerance else np.maximum(2 * damage, 1)
             self._keep += precision.keep_fp32
+        self._is_hopeless |= not precision.is_cure
         return np.maximum(precision.limits, 1)
 
     def cure(self, metadata: Mapping[str, str]) -> Cure | None:
         failing = self._samples[0]
-        if not (self._keep or self._faults):
+        if self._is_hopeless or not (self._keep or self._faults):
             return None
         passed: dict[tuple[Change, ...], Tensors] = {}
 
@@ -95,7 +97,9 @@ class _Trial:
         if changes is None:
             return None
         changes = drop_all_spare(changes, lambda candidates: accept_first(filter(None, candidates)))
-        cured, outputs = self._changed(failing.subject, changes), passed[tuple(changes)]
+        cured, outputs = self._changed(failing.subject.as_given, changes), passed[tuple(changes)]
+        if failing.subject.with_random_nodes and self._engine.run(cured.build).failure:
+            return None
         errors = (distance(outputs[name], array).error for name, array in failing.bound.expected.items())
         return Cure(
             keep_fp32=cured.graph.in_order(cured.target.keep_fp32),

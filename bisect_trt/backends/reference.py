@@ -17,6 +17,7 @@ from bisect_trt.graph.arrays import as_type, derived
 from bisect_trt.graph.cut import ancestors, part
 from bisect_trt.graph.export import to_skeleton
 from bisect_trt.graph.model import Graph, Node, TensorType, all_nodes
+from bisect_trt.graph.ops import seeded
 from bisect_trt.tensors.spec import Array, Tensors
 
 # onnxruntime takes more than linear time to load a graph, and holds all of a run's outputs at once.
@@ -181,7 +182,7 @@ def _open_model(graph: Graph, known: Mapping[str, Any]) -> tuple[onnx.ModelProto
         is_array = isinstance(known[name], np.ndarray)
         types[name] = TensorType(TensorType.of(known[name]).dtype) if is_array else graph.types[name]
     # Fed as inputs, weights are read where they lie. Initializers would be copied by every session.
-    skeleton, weights = to_skeleton(replace(graph, types=types))
+    skeleton, weights = to_skeleton(replace(graph, nodes=tuple(map(seeded, graph.nodes)), types=types))
     return skeleton, {name: _in_type(graph.constants[name], types[name].numpy) for name in weights}
 
 

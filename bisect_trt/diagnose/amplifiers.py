@@ -1,6 +1,6 @@
 """How much error each node makes or amplifies by itself."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from functools import partial
 
 import numpy as np
@@ -8,14 +8,18 @@ from onnx import TensorProto
 
 from bisect_trt.backends.emulator import emulate
 from bisect_trt.backends.reference import ReferenceFailure
+from bisect_trt.diagnose.bound import OUTPUT_BOUND
 from bisect_trt.diagnose.compare import as_numbers, distance, is_float, magnitudes
 from bisect_trt.diagnose.replay import Replay, groups, with_operands
 from bisect_trt.diagnose.subject import Subject
+from bisect_trt.diagnose.survey import Survey
 from bisect_trt.graph.arrays import rounded
-from bisect_trt.graph.cut import downstream
-from bisect_trt.graph.model import FLOAT, LOW_TYPES, Node
-from bisect_trt.graph.ops import STEPS, is_random
+from bisect_trt.graph.cut import ancestors, downstream
+from bisect_trt.graph.model import FLOAT, LOW_TYPES, Graph, Node
+from bisect_trt.graph.ops import MOVES, STEPS, is_random
 
+# A node amplifies error if it makes that of its operands this many times larger.
+AMPLIFICATION = 8
 _FLOATS = {FLOAT, TensorProto.DOUBLE, *LOW_TYPES}
 
 
@@ -46,6 +50,26 @@ def find_own_errors(subject: Subject) -> dict[str, float]:
             if not is_step or _loses_whole_numbers(subject, node):
                 errors[node.name] = max(errors.get(node.name, 0), distance(emulated[name], values[name]).size)
     return errors
+
+
+def leaps(graph: Graph, survey: Survey, outputs: Iterable[str], among: Container[str]) -> list[str]:
+    """Those of `among` at which a small error, wherever it came from, leaps to one that ruins `outputs`."""
+    sound = {name for name, row in survey.rows.items() if row.emulator_error <= OUTPUT_BOUND}
+
+    def is_leap(node: Node) -> bool:
+        operands = [survey.rows[name] for name in node.reads if name in survey.rows]
+        # A wrong index or bool is a near tie that flipped.
+        if node.op in MOVES or any(row.emulator_error and "float" not in row.dtype for row in operands):
+            return False
+        before = max((row.emulator_error for row in operands), default=0)
+        after = max(
+            (survey.rows[name].emulator_error for name in node.writes if name in survey.rows), default=0
+        )
+        return before <= OUTPUT_BOUND < after and after > AMPLIFICATION * before
+
+    return [
+        node.name for node in ancestors(graph, outputs, stop=sound) if node.name in among and is_leap(node)
+    ]
 
 
 def choices(subject: Subject, own_errors: Container[str]) -> set[str]:

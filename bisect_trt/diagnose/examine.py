@@ -14,7 +14,7 @@ from bisect_trt.diagnose.delta import in_background
 from bisect_trt.diagnose.judge import Deviation, judge, judge_run
 from bisect_trt.diagnose.marked import Inside, look_inside
 from bisect_trt.diagnose.subject import Subject
-from bisect_trt.diagnose.survey import Survey, survey
+from bisect_trt.diagnose.survey import Survey, take_survey
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.tensors.spec import Tensors
 
@@ -48,11 +48,11 @@ class Examination:
 def examine(subject: Subject, bound: Bound, engine: Engine) -> Examination:
     if engine.is_emulator:
         engine.tracker.count_probe()
-        surveyed = survey(subject)
+        surveyed = take_survey(subject)
         return Examination(subject, bound, surveyed, Run(surveyed.outputs))
     unmarked = in_background(lambda: engine.run(subject.build))
     inside = in_background(lambda: look_inside(subject, engine, unmarked))
-    surveyed = survey(subject)
+    surveyed = take_survey(subject)
     run = unmarked.result()
     if run.failure:
         return Examination(subject, bound, surveyed, run)
@@ -93,4 +93,4 @@ def examine_observed(subject: Subject, bound: Bound, observed: Tensors) -> Exami
     if set(seen) - set(subject.graph.outputs):
         inside.add(marked, returned, seen)
     outputs = {name: returned[name] for name in subject.graph.outputs if name in returned}
-    return Examination(subject, bound, survey(subject), run, judge(subject, outputs).deviations, inside)
+    return Examination(subject, bound, take_survey(subject), run, judge(subject, outputs).deviations, inside)

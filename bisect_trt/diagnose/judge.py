@@ -23,7 +23,7 @@ from bisect_trt.graph.cast import widen
 from bisect_trt.graph.cut import ancestors, downstream
 from bisect_trt.graph.formats import format_of
 from bisect_trt.graph.model import FLOAT_TYPES, Graph, all_nodes
-from bisect_trt.graph.ops import MEASURES, STEPS, is_random
+from bisect_trt.graph.ops import MEASURES, STEPS, random_tensors
 from bisect_trt.result import Cause, Mismatch
 from bisect_trt.tensors.spec import Array, Tensors
 
@@ -88,9 +88,7 @@ class _Judge:
         self._excess: dict[str, float] = {}
 
     def verdict(self, names: Collection[str]) -> Judgement:
-        graph = self._graph
-        random = [name for node in graph.nodes if is_random(node, graph) for name in node.writes]
-        chosen = set(names) - downstream(graph, random, stop=self._given)
+        chosen = set(names) - random_tensors(self._graph, self._given)
         order = [name for name in self._subject.graph.tensors if name in chosen]
         for name, expected in self._exact_replay(order).items():
             self._compare(name, expected)

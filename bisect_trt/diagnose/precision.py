@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import takewhile, tee
 
 import numpy as np
 
 from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.pool import Stopped
-from bisect_trt.diagnose.amplifiers import choices, find_own_errors
+from bisect_trt.diagnose.amplifiers import AMPLIFICATION, choices, find_own_errors, leaps
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, TIES_ONLY, Bound
 from bisect_trt.diagnose.causes import Loss, built_up, name_loss
 from bisect_trt.diagnose.delta import drop_all_spare, first
@@ -21,13 +22,11 @@ from bisect_trt.diagnose.neighbourhoods import (
     with_followers,
 )
 from bisect_trt.diagnose.subject import Subject
-from bisect_trt.diagnose.survey import Survey, emulated_outputs
+from bisect_trt.diagnose.survey import Survey, emulated_outputs, take_survey
 from bisect_trt.graph.formats import FP32
 from bisect_trt.graph.model import Graph
 from bisect_trt.tensors.spec import Array
 
-# A node amplifies error if rounding just its operands and result moves the result by this many units.
-AMPLIFICATION = 8
 # A cure is done when the error is down to this, or to AMPLIFICATION units.
 _CURED = 0.01
 # Rounding a few nodes more or fewer moves the damage by less than this factor.
@@ -41,6 +40,8 @@ class PrecisionFaults:
     losses: list[Loss]
     # With these in fp32 the outputs are back within `limits`, and none of them can be spared.
     keep_fp32: tuple[str, ...]
+    # False where a fault is left even so.
+    is_cure: bool
     # For each output, as a multiple of the bound.
     limits: Array
     # How far each node's result moves when only that node rounds.
@@ -55,11 +56,25 @@ def find_precision_faults(
     own_errors, is_low = find_own_errors(subject), subject.target.format is not FP32
     harmful = able_to_harm(graph, survey, bound.past(damage), own_errors)
     amplifiers = {name for name in harmful if own_errors.get(name, 0) > amplified and is_low}
-    # A new inf or NaN, or an output past the user's own bound, is a fault even with no amplifier.
-    is_certain = bool(own_errors) and (bool(bound.tolerance) or bool(np.isinf(damage).any()))
+
+    def leaps_keeping(nodes: set[str], left: Array) -> list[str]:
+        seen = take_survey(subject.keeping(nodes)) if nodes else survey
+        return leaps(graph, seen, bound.past(left), amplifiers if is_low else harmful & own_errors.keys())
+
+    def is_fault(nodes: set[str], left: Array) -> bool:
+        """Whether the damage that is left with `nodes` in fp32 is more than error building up."""
+        left = np.where(damage > 1, left, 0)
+        return bool(
+            (left > 1).any() and (bound.tolerance or np.isinf(left).any() or leaps_keeping(nodes, left))
+        )
+
+    is_certain = bool(own_errors) and is_fault(set(), damage)
     if not (amplifiers or is_certain):
         return None
-    seeds = amplifiers or {max(own_errors, key=lambda name: (name in harmful, own_errors[name]))}
+    leaping = leaps_keeping(set(), damage)
+    seeds = amplifiers.union(leaping) or {
+        max(own_errors, key=lambda name: (name in harmful, own_errors[name]))
+    }
 
     def damage_keeping(nodes: Iterable[str]) -> Array:
         engine.raise_if_stopped()
@@ -72,7 +87,9 @@ def find_precision_faults(
     if not bound.tolerance:
         chosen = choices(subject, own_errors)
         good[[name in chosen for name in bound.expected]] = TIES_ONLY
-    keep, best = _widen(neighbourhoods(subject, survey, seeds), damage_keeping, damage, good, bound)
+    keep, best, is_cure = _widen(
+        neighbourhoods(subject, survey, seeds), damage_keeping, is_fault, damage, good
+    )
     cured = (damage > 1) & (best <= 1 if bound.tolerance else (best <= damage / 2) & (best < np.inf))
     # What was cured has to stay about as good, and the rest must not get worse.
     near_best = np.minimum(1.5 * best, np.where(best <= 1, 1, np.inf))
@@ -88,13 +105,12 @@ def find_precision_faults(
         return None
     clusters = [(nodes, with_followers(subject, nodes)) for nodes in connected(graph, needed)]
     clusters = [(nodes, reach) for nodes, reach in clusters if not amplifiers.isdisjoint(reach)]
-    if not (clusters or needed) and amplifiers:
-        clusters = [(graph.in_order(amplifiers)[:1], graph.in_order(amplifiers)[:1])]
+    if not (clusters or needed) and (earliest := graph.in_order(leaping or amplifiers)[:1]):
+        clusters = [(earliest, earliest)]
     losses = [name_loss(subject, *cluster, own_errors) for cluster in clusters]
     losses.sort(key=lambda loss: graph.position[loss.source])
-    return PrecisionFaults(
-        losses or [built_up(subject, needed or seeds, own_errors)], needed, limits, own_errors
-    )
+    losses = losses or [built_up(subject, needed or seeds, own_errors)]
+    return PrecisionFaults(losses, needed, is_cure and bool(needed), limits, own_errors)
 
 
 def _fewest(
@@ -126,6 +142,7 @@ def _fewest(
 
         if found := first(is_enough, candidates, engine.jobs):
             kept = set(found[0])
+            engine.tracker.nodes_left(len(kept))
         return found[0] if found else None
 
     try:
@@ -139,20 +156,30 @@ def _fewest(
 def _widen(
     sets: Iterable[Neighbourhood],
     damage_keeping: Callable[[set[str]], Array],
+    is_fault: Callable[[set[str], Array], bool],
     damage: Array,
     good: Array,
-    bound: Bound,
-) -> tuple[set[str], Array]:
-    """The first set that brings the damage down to `good`, or else the best, with the damage it leaves."""
+) -> tuple[set[str], Array, bool]:
+    """The first set that brings the damage down to `good`, or else the best.
+
+    It comes with the damage that it leaves, and whether that is no fault any more.
+    """
     keep, best, damaged = set[str](), damage, damage > 1
-    for wider in sets:
-        is_near = wider.radius <= REACH
-        if not (is_near or (bound.tolerance and (best > 1).any()) or np.isinf(best).any()):
-            break
+    near, far = tee(sets)
+    for wider in takewhile(lambda nodes: nodes.radius <= REACH, near):
         tried = damage_keeping(wider.nodes)
         is_cured = (tried[damaged] <= 1).all() and (best[damaged] > 1).any()
-        if is_cured or (tried[damaged] < best[damaged] / (1.5 if is_near else 1)).any():
+        if is_cured or (tried[damaged] < best[damaged] / 1.5).any():
             keep, best = wider.nodes, tried
         if (best <= good)[damaged].all():
             break
-    return keep, best
+    if not is_fault(keep, best):
+        return keep, best, True
+    for wider in (nodes for nodes in far if nodes.radius > REACH):
+        tried = damage_keeping(wider.nodes)
+        if not is_fault(wider.nodes, tried):
+            return wider.nodes, tried, True
+        # A set this large takes long to trim, so a lucky gain is not enough.
+        if (np.isinf(best) & (tried < best))[damaged].any():
+            keep, best = wider.nodes, tried
+    return keep, best, False

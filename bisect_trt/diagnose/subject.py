@@ -79,6 +79,8 @@ class Subject:
     feeds: Tensors
     target: Target
     reference: Reference
+    # The model itself, where this is a copy that is fed its random nodes' draws.
+    with_random_nodes: Subject | None = None
 
     @staticmethod
     def of(graph: Graph, feeds: Tensors, target: Target) -> Subject:
@@ -110,6 +112,10 @@ class Subject:
     @cached_property
     def static(self) -> set[str]:
         return static_tensors(self.graph)
+
+    @property
+    def as_given(self) -> Subject:
+        return self.with_random_nodes or self
 
     @property
     def expected(self) -> Tensors:

@@ -18,7 +18,7 @@ class Survey:
     outputs: Tensors
 
 
-def survey(subject: Subject) -> Survey:
+def take_survey(subject: Subject) -> Survey:
     graph, typed = subject.graph, subject.typed
     emulation = emulate(typed, subject.target.settings.tf32)
     emulated = Program(emulation, subject.reference.types).stream(subject.feeds)

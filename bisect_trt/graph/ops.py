@@ -1,7 +1,10 @@
 """What the rest of the package needs to know about operators."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Container, Iterator
+from dataclasses import replace
 
+from bisect_trt.graph.cut import downstream
 from bisect_trt.graph.model import Graph, Node, all_nodes
 
 # These copy or pick elements, so they round nothing.
@@ -73,6 +76,22 @@ def is_random(node: Node, graph: Graph) -> bool:
     return node.op in _RANDOM or any(
         is_random(inner, graph) for body in node.bodies.values() for inner in body.nodes
     )
+
+
+def random_tensors(graph: Graph, given: Container[str] = ()) -> set[str]:
+    """Tensors that differ from run to run, even if those in `given` do not."""
+    drawn = [name for node in graph.nodes if is_random(node, graph) for name in node.writes]
+    return downstream(graph, drawn, stop=given)
+
+
+def seeded(node: Node) -> Node:
+    """A node that draws the same values in each new session."""
+    node = node.with_bodies(lambda body: replace(body, nodes=tuple(map(seeded, body.nodes))))
+    is_dropout = node.op == "Dropout" and len(node.inputs) > 2
+    if not (is_dropout or node.op in _RANDOM):
+        return node
+    seed = zlib.crc32(node.name.encode()) % (1 << 24)
+    return node.with_attributes(seed=node.attribute("seed", seed if is_dropout else float(seed)))
 
 
 def static_tensors(graph: Graph) -> set[str]:

@@ -194,6 +194,9 @@ def _next_step(result: Result, folder: Path | None) -> Fact:
     if not result.findings:
         if result.stopped:
             return Fact("Next", "Run again and let it finish.")
+        if not result.outputs:
+            remedy = "Save them too" if result.backend == "observed" else "Feed random values as inputs"
+            return Fact("Next", f"None of the model's outputs could be compared. {remedy}.")
         if emulated or result.verdict == "untested":
             return Fact("Next", "Run this on a machine with TensorRT and a GPU to test the engine.")
         return Fact("Next", "Nothing to fix. If a test fails, give it the tolerance above.")

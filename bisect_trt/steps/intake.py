@@ -13,15 +13,15 @@ from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.reference import Program
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound
 from bisect_trt.diagnose.compare import distance
+from bisect_trt.diagnose.draws import with_fixed_draws
 from bisect_trt.diagnose.subject import Reference, Subject, Target
 from bisect_trt.errors import InputError
 from bisect_trt.graph.cast import BF16_OPSET, own_low_type, pinned_to_fp32, widen, with_opset_for
-from bisect_trt.graph.cut import downstream
 from bisect_trt.graph.formats import BF16, FP16, FP32, format_of
 from bisect_trt.graph.from_torch import export_module
 from bisect_trt.graph.load import Model, load_model
 from bisect_trt.graph.model import Graph
-from bisect_trt.graph.ops import is_random
+from bisect_trt.graph.ops import random_tensors
 from bisect_trt.graph.opset import needs_shapes, raise_opset
 from bisect_trt.graph.originals import with_originals
 from bisect_trt.options import Options
@@ -85,16 +85,18 @@ class Intake:
         )
         keep = frozenset(name for pattern in self.options.keep_fp32 for name in _matching(graph, pattern))
         pinned = pinned_to_fp32(graph, None if own or is_weak else held.dtype)
-        return Subject.of(graph, feeds, Target(held, settings, bool(own), keep, pinned))
+        subject = Subject.of(graph, feeds, Target(held, settings, bool(own), keep, pinned))
+        return subject if self.observed else with_fixed_draws(subject)
 
     def bound(self, subject: Subject, feeds: Tensors) -> Bound:
-        graph, options = subject.graph, self.options
-        random = downstream(
-            graph, [name for node in graph.nodes if is_random(node, graph) for name in node.writes]
-        )
-        expected = {name: array for name, array in subject.expected.items() if name not in random}
+        options, given = self.options, subject.as_given.graph
+        unsteady = random_tensors(subject.graph)
+        expected = {name: array for name, array in subject.expected.items() if name not in unsteady}
         if self.original:
-            expected = _original_outputs(self.original, feeds, expected)
+            # The original would draw other values.
+            steady = set(given.outputs) - random_tensors(given)
+            raised = {name: array for name, array in expected.items() if name in steady}
+            expected |= _original_outputs(self.original, feeds, raised)
         has_own = options.atol is not None or options.rtol is not None
         return Bound(expected, Tolerance(options.atol or 0, options.rtol or 0) if has_own else None)
 

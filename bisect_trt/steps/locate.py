@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bisect_trt.backends.engine import Engine
+from bisect_trt.backends.protocol import Run
 from bisect_trt.diagnose.causes import first_nonfinite
 from bisect_trt.diagnose.examine import Examination, examine, examine_observed
 from bisect_trt.diagnose.judge import judge
 from bisect_trt.diagnose.precision import PrecisionFaults, find_precision_faults
+from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.errors import BisectError, InputError
 from bisect_trt.graph.formats import FP16, FP32
@@ -16,6 +18,7 @@ from bisect_trt.settings import Precision
 from bisect_trt.steps import suspects
 from bisect_trt.steps.intake import Intake
 from bisect_trt.steps.suspects import Suspect
+from bisect_trt.tensors.spec import Tensors
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,12 @@ def examine_samples(intake: Intake) -> Located:
     for index, feeds in enumerate(intake.samples):
         subject = intake.subject(feeds, intake.options.precision)
         intake.engine.tracker.begin("run")
-        bound = intake.bound(subject, feeds)
         if intake.observed:
-            examinations.append(examine_observed(subject, bound, intake.observed[index]))
+            examinations.append(
+                examine_observed(subject, intake.bound(subject, feeds), intake.observed[index])
+            )
         else:
-            examinations.append(examine(subject, bound, intake.engine))
+            examinations.append(_examine(intake, subject, feeds))
         # Only one sample is looked into, and the tensors of many would not fit in memory.
         for other in _gravest_first(examinations)[1:]:
             examinations[other].subject.reference.release()
@@ -54,6 +58,19 @@ def examine_samples(intake: Intake) -> Located:
         if located.suspects:
             return located
     return Located(examinations)
+
+
+def _examine(intake: Intake, subject: Subject, feeds: Tensors) -> Examination:
+    engine, given = intake.engine, subject.as_given
+    # An engine may fail on the random nodes themselves.
+    if given is subject or engine.is_emulator or not engine.run(given.build).failure:
+        examination = examine(subject, intake.bound(subject, feeds), engine)
+        if given is subject or not examination.run.failure:
+            return examination
+        # A draw no longer fits where rounding changes a shape. If the emulator agrees, that is the finding.
+        if examination.survey.outputs.keys() < examination.bound.expected.keys():
+            return replace(examination, run=Run(examination.survey.outputs))
+    return examine(given, intake.bound(given, feeds), engine)
 
 
 def _gravest_first(examinations: list[Examination]) -> list[int]:

@@ -8,6 +8,7 @@ import numpy as np
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound, tolerance_for
 from bisect_trt.diagnose.compare import distance, is_float
 from bisect_trt.diagnose.examine import Examination
+from bisect_trt.diagnose.precision import PrecisionFaults
 from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.diagnose.yardstick import MARGIN
 from bisect_trt.graph.cast import left_in_fp32
@@ -25,11 +26,11 @@ _BEYOND_FP32 = 5e-5
 
 def output_rows(examinations: Sequence[Examination], is_faulty: bool) -> Iterator[OutputRow]:
     ran = [examination for examination in examinations if not examination.run.failure]
-    for name in ran[0].bound.expected if ran else ():
+    for name in dict.fromkeys(name for examination in ran for name in examination.bound.expected):
         target = ran[0].subject.target
         unit = TF32_UNIT if target.format is FP32 and target.settings.tf32 else target.format.unit
         errors, predicted, tolerances = [], [], []
-        for examination in ran:
+        for examination in (each for each in ran if name in each.bound.expected):
             expected = examination.bound.expected[name]
             actual, emulated = examination.run.outputs.get(name), examination.survey.outputs.get(name)
             errors.append(distance(actual, expected))
@@ -48,7 +49,7 @@ def tensor_rows(examination: Examination) -> Iterator[TensorRow]:
 
 
 def nodes_left_in_fp32(examination: Examination) -> dict[str, str]:
-    subject, target = examination.subject, examination.subject.target
+    subject, target = examination.subject.as_given, examination.subject.target
     if target.format is FP32:
         return {}
     reasons = (
@@ -66,32 +67,40 @@ def run_notes(intake: Intake, located: Located, cure: Cure | None) -> Iterator[s
     if intake.unobserved:
         yield f"These outputs were not saved, so they were not judged: {_few(intake.unobserved)}."
     if located.precision and not (cure or intake.engine.is_stopped):
-        yield from _why_no_cure(intake, located.examination, located.precision.keep_fp32)
+        yield from _why_no_cure(intake, located.examination, located.precision)
+    if cure and cure.error > OUTPUT_BOUND and not located.examination.bound.tolerance:
+        yield "No one node causes the error that the cure leaves: it builds up, or a near tie flips."
     if cure and cure.keep_fp32 and located.examination.subject.target.is_weak:
         yield "With weak typing the cure lies in the build options, and fixed.onnx is still fp32."
     if intake.is_from_torch and not intake.observed:
         yield "Torch-TensorRT's own converters were not exercised. To judge its outputs, pass observed=."
 
 
-def _why_no_cure(intake: Intake, examination: Examination, kept: Sequence[str]) -> Iterator[str]:
-    subject = examination.subject
+def _why_no_cure(intake: Intake, examination: Examination, faults: PrecisionFaults) -> Iterator[str]:
+    subject, kept = examination.subject, faults.keep_fp32
 
     def is_within_bound(force_tf32: bool) -> bool:
         return not (examination.bound.damage(emulated_outputs(subject.in_fp32(), force_tf32)) > 1).any()
 
-    if kept and intake.observed:
+    if faults.is_cure and intake.observed:
         yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept)}."
-    elif kept:
+    elif faults.is_cure:
         yield f"Keeping {_few(kept)} in fp32 should cure this sample, but it failed the check of a cure."
-    elif subject.target.settings.tf32 and not is_within_bound(True) and is_within_bound(False):
-        yield "With every node in fp32, TF32 still puts the outputs past the bound. --fp32 turns it off."
+    else:
+        if kept:
+            yield f"Keeping {_few(kept)} in fp32 lessens the error, but leaves a fault."
+        if subject.target.settings.tf32 and not is_within_bound(True) and is_within_bound(False):
+            yield "With every node in fp32, TF32 still puts the outputs past the bound. --fp32 turns it off."
 
 
 def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
     subject, bound, inside = examination.subject, examination.bound, examination.inside
-    graph, held = subject.graph, subject.target.format
+    graph, held = subject.as_given.graph, subject.target.format
     if random := [node.name for node in graph.nodes if is_random(node, graph)]:
-        yield f"Random nodes are not blamed, and outputs computed from them are not compared: {_few(random)}."
+        handling = "every run was fed the same draws in their place"
+        if not subject.with_random_nodes:
+            handling = "outputs computed from them were not compared"
+        yield f"Random nodes are not blamed, and {handling}: {_few(random)}."
     if varying := [name for name in inside.unseen if name not in subject.static]:
         yield f"No engine would return {_few(varying)}, so these were judged only through later tensors."
     if spoiled := [

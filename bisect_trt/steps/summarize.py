@@ -3,20 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bisect_trt.graph.formats import BF16, FP16
+from bisect_trt.graph.formats import BF16, FP16, Format
 from bisect_trt.result import Cure, Finding, Result, Verdict
+from bisect_trt.settings import Precision
 from bisect_trt.steps import remarks
 from bisect_trt.steps.intake import Intake
 from bisect_trt.steps.locate import Located
 
 _GRAVEST_FIRST: list[Verdict] = ["crash", "hang", "build_failure", "miscompile", "precision"]
+_LOW_PRECISIONS: dict[Format, Precision] = {FP16: "fp16", BF16: "bf16"}
 
 
 def summarize(
     intake: Intake, located: Located, found: Sequence[Finding], cure: Cure | None, notes: Sequence[str]
 ) -> Result:
     engine, examination = intake.engine, located.examination
-    graph, target = examination.subject.graph, examination.subject.target
+    graph, target = examination.subject.as_given.graph, examination.subject.target
     findings = [replace(finding, module=intake.model.modules.get(finding.node)) for finding in found]
     findings.sort(key=lambda finding: graph.position[finding.node])
     verdicts = sorted((finding.verdict for finding in findings), key=_GRAVEST_FIRST.index)
@@ -29,15 +31,13 @@ def summarize(
     outputs = tuple(row for row in rows if row.name not in intake.unobserved)
     tensors = tuple(remarks.tensor_rows(examination))
     fp32_model = intake.original if target.is_typed else intake.model
+    # With no output to compare, nothing shows that the model is right.
+    is_tested = not engine.fallback and bool(outputs)
     engine.tracker.begin("done")
     return Result(
-        verdict=verdicts[0] if verdicts else "untested" if engine.fallback else "healthy",
+        verdict=verdicts[0] if verdicts else "healthy" if is_tested else "untested",
         name=intake.model.name,
-        precision="fp16"
-        if target.format is FP16
-        else "bf16"
-        if target.format is BF16
-        else intake.options.precision or "fp32",
+        precision=_LOW_PRECISIONS.get(target.format, intake.options.precision or "fp32"),
         runtime=engine.runtime,
         settings=target.settings,
         node_count=len(graph.nodes),

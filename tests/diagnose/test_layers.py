@@ -4,7 +4,7 @@ import pytest
 from bisect_trt.backends.protocol import Layer, Run
 from bisect_trt.diagnose.layers import first_wrong_layer, layer_of
 from bisect_trt.diagnose.subject import Subject, Target
-from bisect_trt.diagnose.survey import survey
+from bisect_trt.diagnose.survey import take_survey
 from bisect_trt.graph.formats import FP16
 from bisect_trt.graph.load import load_model
 from bisect_trt.settings import Settings
@@ -45,4 +45,4 @@ def test_debug_tensors_are_matched_by_value(subject, early, late, wrong):
     held = subject.reference.held
     tensors = {"engine_0": early(held["a/Tanh:0"]), "engine_1": late(held["b/Tanh:0"])}
     run = Run(layers=(EARLY, LATE), debug_tensors=tensors)
-    assert first_wrong_layer(subject, survey(subject), run) is wrong
+    assert first_wrong_layer(subject, take_survey(subject), run) is wrong

@@ -169,6 +169,41 @@ def test_a_harmless_overflow_is_not_blamed_along_with_a_harmful_one(is_upstream)
     assert not any(name.startswith(("Exp", "Tanh")) for name in result.keep_fp32)
 
 
+def far_angle(build, first):
+    """Rounding in many small steps, each harmless, before an angle that makes the most of it."""
+    for _ in range(12):
+        first = build.op("Add", first, build.constant(0.013))
+    return build.add("sine", "Sin", build.op("Mul", first, build.constant(3000)))
+
+
+def test_a_value_that_is_lost_far_from_its_amplifier_is_a_fault_with_a_true_cure():
+    build = Layers()
+    model, feeds = build.finish(far_angle(build, build.between(1, 2)))
+    result = checked((model, feeds), "fp16")
+    assert (result.verdict, result.findings[0].symptom) == ("precision", "sine")
+    assert result.cure.error < 0.03
+    assert checked((result.cure.model, feeds), None, reference=model).verdict == "healthy"
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_an_angle_that_tf32_ruins_is_a_fault_with_no_cure(precision):
+    build = Layers()
+    product = build.op("MatMul", build.between(1, 2), build.constant(np.eye(16) * 1.01))
+    result = checked(build.finish(far_angle(build, product)), precision)
+    assert (result.verdict, result.findings[0].symptom, result.cure) == ("precision", "sine", None)
+    assert any("--fp32" in note for note in result.notes)
+
+
+def test_ending_an_overflow_is_no_cure_while_another_fault_is_left():
+    build = Layers()
+    product = build.op("MatMul", result_overflows(build), build.constant(np.eye(16) * 1.01))
+    blown_up = build.op("Div", far_angle(build, product), build.rms_norm("norm", build.between(300, 1000)))
+    result = checked(build.finish(blown_up), "fp16")
+    assert "overflow" in [finding.cause for finding in result.findings]
+    assert result.cure is None
+    assert any("leaves a fault" in note for note in result.notes)
+
+
 def test_an_overflow_that_only_the_emulator_shows_is_a_note_on_the_node_that_does_the_harm():
     build = Layers()
     result = checked(

@@ -92,13 +92,6 @@ def test_kept_nodes_read_their_inputs_weights_and_each_other_unrounded():
     assert operand_types(model)["Y"] == [FLOAT16, FLOAT16]
 
 
-def test_random_nodes_are_named_and_not_blamed(recorder):
-    text = "(float[4] x) => (float[4] y, float[4] z) { r = RandomNormalLike(x)  y = Add(x, r)  z = Cos(x) }"
-    result = bisect_trt.bisect(parse(text), {"x": X}, "bf16", recorder, jobs=1, progress=False)
-    assert (result.verdict, [row.name for row in result.outputs]) == ("healthy", ["z"])
-    assert any("Random" in note and "'R'" in note for note in result.notes)
-
-
 def test_the_reference_supplies_a_constant_that_the_16_bit_model_lost():
     text = "({0}[4] x) => ({0}[4] y) {{ a = Add(x, tiny)  y = Div(x, a) }}"
     original = parse(text.format("float"), tiny=np.float32([1e-12]))
