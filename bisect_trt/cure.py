@@ -13,9 +13,10 @@ from bisect_trt.diagnose.compare import distance
 from bisect_trt.diagnose.delta import drop_all_spare, first
 from bisect_trt.diagnose.examine import Examination
 from bisect_trt.diagnose.judge import judge_run
+from bisect_trt.diagnose.keeping import Keeping
 from bisect_trt.diagnose.precision import PrecisionFaults, find_precision_faults
 from bisect_trt.diagnose.subject import Subject
-from bisect_trt.diagnose.survey import emulated_outputs
+from bisect_trt.diagnose.survey import emulated_outputs, take_survey
 from bisect_trt.graph.cut import children, parents
 from bisect_trt.graph.export import to_model
 from bisect_trt.graph.formats import FP32
@@ -45,10 +46,8 @@ def find_cure(
     if not cure and precision and not faults and not (engine.is_emulator or trial.saw_engine_fault):
         # This engine rounds more than the emulator does, so it has to be asked itself.
         damage = failing.bound.damage(failing.run.outputs)
-        precision = find_precision_faults(
-            failing.subject, failing.survey, failing.bound, damage, engine, on_engine=True
-        )
-        cure = _Trial(engine, samples, precision, faults).cure(metadata)
+        keeping = Keeping(failing.subject, failing.survey, failing.bound, damage, engine, on_engine=True)
+        cure = _Trial(engine, samples, find_precision_faults(keeping), faults).cure(metadata)
     return cure
 
 
@@ -62,8 +61,8 @@ class _Trial:
     ) -> None:
         self._engine, self._samples, self._faults = engine, samples, faults
         self.saw_engine_fault = False
-        self._keep = list(precision.keep_fp32 if precision else ())
-        self._is_hopeless = False
+        self._keep: list[str] = []
+        self._is_hopeless, self._is_minimal = False, True
         # For each sample, how far its outputs may still be off.
         self._limits = [
             self._settle(sample, precision if sample is samples[0] else None) for sample in samples
@@ -75,12 +74,18 @@ class _Trial:
             subject = sample.subject.keeping(self._keep)
             damage = sample.bound.damage(emulated_outputs(subject))
             if (damage > 1).any() and (sample.bound.damage(sample.run.outputs) > 1).any():
-                precision = find_precision_faults(subject, sample.survey, sample.bound, damage, self._engine)
+                precision = find_precision_faults(
+                    Keeping(subject, take_survey(subject), sample.bound, damage, self._engine)
+                )
             if not precision:
                 return np.ones_like(damage) if sample.bound.tolerance else np.maximum(2 * damage, 1)
-            self._keep += precision.keep_fp32
-        self._is_hopeless |= not precision.is_cure
-        return np.maximum(precision.limits, 1)
+        kept = precision.keeping.cure
+        if not kept:
+            self._is_hopeless = True
+            return precision.keeping.damage
+        self._keep += kept.nodes
+        self._is_minimal &= kept.is_minimal
+        return np.maximum(kept.limits, 1)
 
     def cure(self, metadata: Mapping[str, str]) -> Cure | None:
         failing = self._samples[0]
@@ -98,7 +103,7 @@ class _Trial:
             return None
         changes = drop_all_spare(changes, lambda candidates: accept_first(filter(None, candidates)))
         cured, outputs = self._changed(failing.subject.as_given, changes), passed[tuple(changes)]
-        if failing.subject.with_random_nodes and self._engine.run(cured.build).failure:
+        if failing.subject.whole and self._engine.run(cured.build).failure:
             return None
         errors = (distance(outputs[name], array).error for name, array in failing.bound.expected.items())
         return Cure(
@@ -106,6 +111,7 @@ class _Trial:
             mark_outputs=tuple(name for kind, name in changes if kind == "mark"),
             error=max(errors, default=0),
             model=_fixed_model(cured, metadata),
+            minimal=self._is_minimal,
         )
 
     def _outputs_if_cured(self, changes: list[Change]) -> Tensors | None:

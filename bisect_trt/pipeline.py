@@ -16,6 +16,7 @@ from bisect_trt.result import Cure, Result
 from bisect_trt.steps.docket import Docket
 from bisect_trt.steps.intake import Intake, take_in
 from bisect_trt.steps.locate import Located, examine_samples, other_type_notes
+from bisect_trt.steps.remarks import why_no_cure
 from bisect_trt.steps.summarize import summarize
 
 
@@ -39,14 +40,16 @@ def _run(model: Any, inputs: Any, options: Options, engine: Engine) -> Result:
     located = examine_samples(intake)
     docket = Docket(located, engine, options)
     cure, notes = None, []
-    if located.suspects and not intake.observed:
-        try:
+    try:
+        if located.suspects and not intake.observed:
             engine.expect_probes(located.examination.subject.target.settings)
             other_type = in_background(lambda: other_type_notes(intake, located))
             cure = _reduce_and_cure(intake, located, docket)
             notes = other_type.result()
-        except (Stopped, KeyboardInterrupt):
-            engine.stop()
+        if located.precision and not cure:
+            notes = [*why_no_cure(intake, located.examination, located.precision.keeping), *notes]
+    except (Stopped, KeyboardInterrupt):
+        engine.stop()
     return summarize(intake, located, docket.findings, cure, notes)
 
 

@@ -151,6 +151,8 @@ class Cure:
     # Of the worst output.
     error: float
     model: onnx.ModelProto = field(repr=False)
+    # False where hundreds of nodes have to stay in fp32, so that they were not tried one by one.
+    minimal: bool = True
 
 
 @dataclass(frozen=True)

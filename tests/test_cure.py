@@ -10,7 +10,7 @@ from onnx import TensorProto
 from bisect_trt import BuildError
 from bisect_trt.backends.emulator import Emulator
 from bisect_trt.backends.pool import Stopped
-from bisect_trt.diagnose import precision
+from bisect_trt.diagnose import keeping
 from bisect_trt.graph.load import load_model
 from tests import planted
 from tests.diagnose.test_precision import (
@@ -42,7 +42,7 @@ def test_a_node_that_is_plainly_needed_costs_one_probe():
     norms = [build.rms_norm(f"norm_{index}", build.between(300, 1000)) for index in range(10)]
     # Spare, and tried last.
     harmless = build.op("Tanh", build.op("Exp", build.between(-1, 20)))
-    with mock.patch.object(precision, "emulated_outputs", wraps=precision.emulated_outputs) as probe:
+    with mock.patch.object(keeping, "emulated_outputs", wraps=keeping.emulated_outputs) as probe:
         result = checked(build.model(build.op("Concat", *norms, harmless, axis=0)), "fp16")
     assert len(result.keep_fp32) == 30
     assert probe.call_count < 45
@@ -50,7 +50,7 @@ def test_a_node_that_is_plainly_needed_costs_one_probe():
 
 def test_stopping_the_search_for_a_cure_keeps_the_finding():
     build = Layers()
-    with mock.patch.object(precision, "drop_all_spare", side_effect=Stopped):
+    with mock.patch.object(keeping, "drop_all_spare", side_effect=Stopped):
         result = checked(build.finish(result_overflows(build)), "fp16")
     assert (result.findings[0].node, result.stopped, result.cure) == ("culprit/square", True, None)
 
@@ -133,3 +133,17 @@ def test_no_node_of_a_cure_for_the_users_own_bound_can_be_dropped():
     for spared in cure.keep_fp32:
         result = checked(case, "bf16", atol=1e9, keep_fp32=set(cure.keep_fp32) - {spared})
         assert result.outputs[0].max_abs_error > 0.02
+
+
+def test_hundreds_of_nodes_that_all_have_to_stay_are_tried_in_runs():
+    build = Layers()
+    tensor = build.between(1, 1.2)
+    for _ in range(400):
+        tensor = build.op("Add", tensor, build.constant(0.0003))
+    case = build.model(tensor, build.op("Tanh", build.x(4, 16)))
+    with mock.patch.object(keeping, "emulated_outputs", wraps=keeping.emulated_outputs) as probe:
+        result = checked(case, "bf16", atol=0.01)
+    assert not result.cure.minimal
+    assert any("in runs" in note for note in result.notes)
+    assert probe.call_count < 100
+    assert checked(case, "bf16", atol=0.01, keep_fp32=result.keep_fp32).verdict == "healthy"

@@ -16,7 +16,7 @@ from bisect_trt.diagnose.survey import Survey
 from bisect_trt.graph.arrays import rounded
 from bisect_trt.graph.cut import ancestors, downstream
 from bisect_trt.graph.model import FLOAT, LOW_TYPES, Graph, Node
-from bisect_trt.graph.ops import MOVES, STEPS, is_random
+from bisect_trt.graph.ops import MOVES, QUANTIZERS, STEPS, is_random, is_step
 
 # A node amplifies error if it makes that of its operands this many times larger.
 AMPLIFICATION = 8
@@ -46,8 +46,8 @@ def find_own_errors(subject: Subject) -> dict[str, float]:
             continue
         for name in group:
             node = graph.producer[name]
-            is_step = node.op in STEPS or not is_float(values[name])
-            if not is_step or _loses_whole_numbers(subject, node):
+            is_smooth = node.op not in STEPS and is_float(values[name])
+            if is_smooth or _loses_whole_numbers(subject, node):
                 errors[node.name] = max(errors.get(node.name, 0), distance(emulated[name], values[name]).size)
     return errors
 
@@ -85,9 +85,16 @@ def choices(subject: Subject, own_errors: Container[str]) -> set[str]:
     return {name for name in downstream(graph, ties) if graph.dtype(name) not in _FLOATS}
 
 
+def is_tie(subject: Subject, node: Node) -> bool:
+    """Whether the slightest rounding of its operands can move the node's result by a whole step."""
+    if node.bodies or node.op in QUANTIZERS or subject.static.issuperset(node.writes):
+        return False
+    return is_step(subject.graph, node) and not _loses_whole_numbers(subject, node)
+
+
 def _loses_whole_numbers(subject: Subject, node: Node) -> bool:
     """Otherwise, a step that lands on the other side is a near tie, which any rounding can flip."""
-    if node.op in ("ArgMax", "ArgMin", "Hardmax", "Sign", "TopK"):
+    if node.op in ("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "Sign", "TopK"):
         return False
     operands = subject.reference.fetch([name for name in node.reads if name in subject.reference.types])
     operands |= {name: subject.feeds[name] for name in node.reads if name in subject.feeds}

@@ -41,6 +41,15 @@ class Examination:
         return bool((self.bound.damage(self.run.outputs) > 1).any())
 
     @property
+    def is_misshapen(self) -> bool:
+        """Whether an output has another shape than in fp32, on the engine or the emulator."""
+        return any(
+            name not in outputs or outputs[name].shape != expected.shape
+            for outputs in (self.run.outputs, self.survey.outputs)
+            for name, expected in self.bound.expected.items()
+        )
+
+    @property
     def is_miscompiled(self) -> bool:
         return bool(self.run.failure or self.deviations or self.inside.deviations)
 

@@ -22,8 +22,8 @@ from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import widen
 from bisect_trt.graph.cut import ancestors, downstream
 from bisect_trt.graph.formats import format_of
-from bisect_trt.graph.model import FLOAT_TYPES, Graph, all_nodes
-from bisect_trt.graph.ops import MEASURES, STEPS, random_tensors
+from bisect_trt.graph.model import Graph, all_nodes
+from bisect_trt.graph.ops import is_step, random_tensors
 from bisect_trt.result import Cause, Mismatch
 from bisect_trt.tensors.spec import Array, Tensors
 
@@ -170,17 +170,10 @@ class _Judge:
     def _after_steps(self) -> set[str]:
         """Tensors that a small change can move by a whole step."""
         graph = self._graph
-
-        def is_step(op: str, reads: Collection[str], writes: Collection[str]) -> bool:
-            from_floats = any(graph.dtype(name) in FLOAT_TYPES for name in reads) and op not in MEASURES
-            return op in STEPS or (
-                from_floats and any(graph.dtype(name) not in FLOAT_TYPES for name in writes)
-            )
-
         steps = [
             name
             for outer in ancestors(graph, self._suspects, stop=self._given)
-            if any(is_step(node.op, node.reads, node.writes) for node in all_nodes([outer]))
+            if any(is_step(graph, node) for node in all_nodes([outer]))
             for name in outer.writes
         ]
         return downstream(graph, steps, stop=self._given)

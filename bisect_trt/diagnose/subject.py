@@ -79,8 +79,9 @@ class Subject:
     feeds: Tensors
     target: Target
     reference: Reference
-    # The model itself, where this is a copy that is fed its random nodes' draws.
-    with_random_nodes: Subject | None = None
+    # The model itself, where this is a copy that is `fed` the results of some nodes in their place.
+    whole: Subject | None = None
+    fed: tuple[str, ...] = ()
 
     @staticmethod
     def of(graph: Graph, feeds: Tensors, target: Target) -> Subject:
@@ -115,7 +116,7 @@ class Subject:
 
     @property
     def as_given(self) -> Subject:
-        return self.with_random_nodes or self
+        return self.whole or self
 
     @property
     def expected(self) -> Tensors:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from bisect_trt.graph.cut import downstream
-from bisect_trt.graph.model import Graph, Node, all_nodes
+from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes
 
 # These copy or pick elements, so they round nothing.
 MOVES = frozenset(
@@ -67,6 +67,14 @@ def shape_operands(node: Node) -> Iterator[str]:
     for inner in all_nodes([node]):
         slots = shape_slots(inner)
         yield from (name for slot, name in enumerate(inner.inputs) if name and slot in slots)
+
+
+def is_step(graph: Graph, node: Node) -> bool:
+    """Whether a small change of a float can move the node's result by a whole step."""
+    from_floats = node.op not in MEASURES and any(graph.dtype(name) in FLOAT_TYPES for name in node.reads)
+    return node.op in STEPS or (
+        from_floats and any(graph.dtype(name) not in FLOAT_TYPES for name in node.writes)
+    )
 
 
 def is_random(node: Node, graph: Graph) -> bool:

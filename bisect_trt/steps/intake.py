@@ -12,11 +12,12 @@ from typing import Any
 from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.reference import Program
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound
+from bisect_trt.diagnose.chance import with_fixed_draws
 from bisect_trt.diagnose.compare import distance
-from bisect_trt.diagnose.draws import with_fixed_draws
 from bisect_trt.diagnose.subject import Reference, Subject, Target
 from bisect_trt.errors import InputError
 from bisect_trt.graph.cast import BF16_OPSET, own_low_type, pinned_to_fp32, widen, with_opset_for
+from bisect_trt.graph.cut import downstream
 from bisect_trt.graph.formats import BF16, FP16, FP32, format_of
 from bisect_trt.graph.from_torch import export_module
 from bisect_trt.graph.load import Model, load_model
@@ -93,8 +94,9 @@ class Intake:
         unsteady = random_tensors(subject.graph)
         expected = {name: array for name, array in subject.expected.items() if name not in unsteady}
         if self.original:
-            # The original would draw other values.
-            steady = set(given.outputs) - random_tensors(given)
+            # The original would draw and choose for itself.
+            fed = [name for node in subject.fed for name in given.node(node).writes]
+            steady = set(given.outputs) - downstream(given, fed)
             raised = {name: array for name, array in expected.items() if name in steady}
             expected |= _original_outputs(self.original, feeds, raised)
         has_own = options.atol is not None or options.rtol is not None

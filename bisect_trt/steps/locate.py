@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bisect_trt.backends.engine import Engine
-from bisect_trt.backends.protocol import Run
 from bisect_trt.diagnose.causes import first_nonfinite
+from bisect_trt.diagnose.chance import with_fixed_ties
 from bisect_trt.diagnose.examine import Examination, examine, examine_observed
 from bisect_trt.diagnose.judge import judge
+from bisect_trt.diagnose.keeping import Keeping
 from bisect_trt.diagnose.precision import PrecisionFaults, find_precision_faults
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import emulated_outputs
@@ -61,16 +62,23 @@ def examine_samples(intake: Intake) -> Located:
 
 
 def _examine(intake: Intake, subject: Subject, feeds: Tensors) -> Examination:
-    engine, given = intake.engine, subject.as_given
+    engine = intake.engine
+
+    def examined(variant: Subject) -> Examination:
+        return examine(variant, intake.bound(variant, feeds), engine)
+
     # An engine may fail on the random nodes themselves.
-    if given is subject or engine.is_emulator or not engine.run(given.build).failure:
-        examination = examine(subject, intake.bound(subject, feeds), engine)
-        if given is subject or not examination.run.failure:
-            return examination
-        # A draw no longer fits where rounding changes a shape. If the emulator agrees, that is the finding.
-        if examination.survey.outputs.keys() < examination.bound.expected.keys():
-            return replace(examination, run=Run(examination.survey.outputs))
-    return examine(given, intake.bound(given, feeds), engine)
+    if subject.whole and not engine.is_emulator and engine.run(subject.whole.build).failure:
+        return examined(subject.whole)
+    examination = examined(subject)
+    # A draw that is fed no longer fits once a near tie changes a shape, and the outputs cannot be compared.
+    misfit = subject.whole if examination.run.failure else None
+    has_flipped = examination.is_misshapen and not (examination.is_miscompiled or examination.bound.tolerance)
+    if (misfit or has_flipped) and (steady := with_fixed_ties(subject)) is not subject:
+        second = examined(steady)
+        if not second.run.failure:
+            return second
+    return examined(misfit) if misfit else examination
 
 
 def _gravest_first(examinations: list[Examination]) -> list[int]:
@@ -100,7 +108,7 @@ def _locate(intake: Intake, located: Located) -> Located:
     precision = _precision_faults(intake, examination)
     if precision:
         found += _announced(
-            engine, list(suspects.imprecise(examination, precision.losses, precision.own_errors))
+            engine, list(suspects.imprecise(examination, precision.losses, precision.keeping.own_errors))
         )
     return replace(located, suspects=found, precision=precision)
 
@@ -112,12 +120,13 @@ def _precision_faults(intake: Intake, examination: Examination) -> PrecisionFaul
     if ((actual > 1) & (emulated > 1)).any():
         if not intake.observed:
             engine.expect_probes(subject.target.settings)
-        return find_precision_faults(
-            subject, examination.survey, bound, np.where(actual > 1, emulated, 0), engine
-        )
+        damage = np.where(actual > 1, emulated, 0)
+        return find_precision_faults(Keeping(subject, examination.survey, bound, damage, engine))
     # Only the engine shows this damage, so it is asked which nodes cure it, where there is one to ask.
     if (actual > 1).any() and not examination.is_miscompiled:
-        return find_precision_faults(subject, examination.survey, bound, actual, engine, not intake.observed)
+        return find_precision_faults(
+            Keeping(subject, examination.survey, bound, actual, engine, not intake.observed)
+        )
     return None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, Bound, tolerance_for
 from bisect_trt.diagnose.compare import distance, is_float
 from bisect_trt.diagnose.examine import Examination
-from bisect_trt.diagnose.precision import PrecisionFaults
+from bisect_trt.diagnose.keeping import Keeping
 from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.diagnose.yardstick import MARGIN
 from bisect_trt.graph.cast import left_in_fp32
@@ -66,8 +66,8 @@ def run_notes(intake: Intake, located: Located, cure: Cure | None) -> Iterator[s
         yield "The inputs were made up. Real ones may reach values that these do not."
     if intake.unobserved:
         yield f"These outputs were not saved, so they were not judged: {_few(intake.unobserved)}."
-    if located.precision and not (cure or intake.engine.is_stopped):
-        yield from _why_no_cure(intake, located.examination, located.precision)
+    if cure and not cure.minimal:
+        yield "So many nodes have to stay in fp32 that they were tried in runs. A few may not need to."
     if cure and cure.error > OUTPUT_BOUND and not located.examination.bound.tolerance:
         yield "No one node causes the error that the cure leaves: it builds up, or a near tie flips."
     if cure and cure.keep_fp32 and located.examination.subject.target.is_weak:
@@ -76,19 +76,21 @@ def run_notes(intake: Intake, located: Located, cure: Cure | None) -> Iterator[s
         yield "Torch-TensorRT's own converters were not exercised. To judge its outputs, pass observed=."
 
 
-def _why_no_cure(intake: Intake, examination: Examination, faults: PrecisionFaults) -> Iterator[str]:
-    subject, kept = examination.subject, faults.keep_fp32
+def why_no_cure(intake: Intake, examination: Examination, keeping: Keeping) -> Iterator[str]:
+    subject = examination.subject
 
     def is_within_bound(force_tf32: bool) -> bool:
         return not (examination.bound.damage(emulated_outputs(subject.in_fp32(), force_tf32)) > 1).any()
 
-    if faults.is_cure and intake.observed:
-        yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept)}."
-    elif faults.is_cure:
-        yield f"Keeping {_few(kept)} in fp32 should cure this sample, but it failed the check of a cure."
+    kept = keeping.cure
+    intake.engine.raise_if_stopped()
+    if kept and intake.observed:
+        yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept.nodes)}."
+    elif kept:
+        yield f"Keeping {_few(kept.nodes)} in fp32 should cure this sample, but it failed the check."
     else:
-        if kept:
-            yield f"Keeping {_few(kept)} in fp32 lessens the error, but leaves a fault."
+        if keeping.nearby.nodes:
+            yield f"Keeping {_few(keeping.nearby.nodes)} in fp32 lessens the error, but leaves a fault."
         if subject.target.settings.tf32 and not is_within_bound(True) and is_within_bound(False):
             yield "With every node in fp32, TF32 still puts the outputs past the bound. --fp32 turns it off."
 
@@ -98,9 +100,11 @@ def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
     graph, held = subject.as_given.graph, subject.target.format
     if random := [node.name for node in graph.nodes if is_random(node, graph)]:
         handling = "every run was fed the same draws in their place"
-        if not subject.with_random_nodes:
+        if not subject.whole:
             handling = "outputs computed from them were not compared"
         yield f"Random nodes are not blamed, and {handling}: {_few(random)}."
+    if ties := [name for name in subject.fed if name not in random]:
+        yield f"A near tie changes an output's shape, so every run was fed fp32's choices: {_few(ties)}."
     if varying := [name for name in inside.unseen if name not in subject.static]:
         yield f"No engine would return {_few(varying)}, so these were judged only through later tensors."
     if spoiled := [

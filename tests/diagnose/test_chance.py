@@ -1,4 +1,4 @@
-"""Random nodes are never blamed, and hide no fault behind them."""
+"""Random nodes and near ties are never blamed, and hide no fault behind them."""
 
 import numpy as np
 import onnx
@@ -73,8 +73,38 @@ def test_rounding_that_changes_the_shape_of_a_draw_is_no_crash(backend):
     body = """s = Mul(x, w) c = Ceil(s) length = Cast<to=7>(c) zeros = ConstantOfShape(length)
         n = RandomNormalLike(zeros) y = Add(n, zeros)"""
     result = checked(case(body, weights={"w": 1.001}, x=np.float32([7])), "bf16", backend)
+    assert result.verdict == "healthy"
+    assert {row.name for row in result.outputs} >= {"y", "s"}
+
+
+def detector(score_scale=1.0, box_scale=1.0):
+    """Keeps the rows whose score passes a threshold, and the first score only just does."""
+    body = """big = Mul(x, scale) sq = Mul(big, big) root = Sqrt(sq) score = Div(root, scale)
+        passes = Greater(score, half) kept = Compress<axis=0>(boxes, passes)
+        area = Mul(kept, kept) y = Sqrt(area)"""
+    feeds = {"x": np.float32([0.50001, 0.1, 0.9, 0.8]), "boxes": (2 + normal(4, 4, scale=0.1)) * box_scale}
+    return case(body, weights={"half": 0.5, "scale": score_scale}, **feeds)
+
+
+@pytest.mark.parametrize("backend", ["emulator", Emulator()], ids=["emulator", "engine"])
+def test_a_near_tie_that_changes_a_shape_is_healthy_and_named(backend):
+    result = checked(detector(), "fp16", backend)
+    assert (result.verdict, result.node_count) == ("healthy", 8)
+    assert any("changes an output's shape" in note and "'passes'" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(("scales", "culprit"), [((4096.0, 1), "sq"), ((1.0, 400), "area")])
+def test_an_overflow_before_or_behind_such_a_tie_is_found(scales, culprit):
+    result = checked(detector(*scales), "fp16")
+    assert blame(result) == [("precision", "overflow", culprit)]
+    assert [info.name for info in result.cure.model.graph.output] == ["y"]
+    assert "passes" in [node.name for node in result.cure.model.graph.node]
+
+
+def test_another_shape_is_outside_the_users_own_bound():
+    result = checked(detector(), "fp16", atol=0.1)
     assert result.verdict == "precision"
-    assert "s" in result.keep_fp32
+    assert "passes" in result.keep_fp32
 
 
 def test_a_model_with_no_output_to_compare_is_not_called_healthy():
