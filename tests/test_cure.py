@@ -135,7 +135,8 @@ def test_no_node_of_a_cure_for_the_users_own_bound_can_be_dropped():
         assert result.outputs[0].max_abs_error > 0.02
 
 
-def test_hundreds_of_nodes_that_all_have_to_stay_are_tried_in_runs():
+def test_hundreds_of_nodes_that_all_have_to_stay_are_tried_in_runs(monkeypatch):
+    monkeypatch.setattr(keeping, "_MOST_WORK", 100_000)
     build = Layers()
     tensor = build.between(1, 1.2)
     for _ in range(400):

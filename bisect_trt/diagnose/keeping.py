@@ -22,8 +22,10 @@ _CURED = 0.01
 # Rounding a few nodes more or fewer moves the damage by less than this factor.
 _BEYOND_LUCK = 2
 _MANY_NODES = 64
-# Each node that has to stay costs a run of the whole model, so more than this many are tried only in runs.
-_MOST_TRIMMED = 256
+# Each node that has to stay costs a run of the model. Past this much work, about two minutes of it, the nodes
+# of a wide cure are tried only in runs. Running a node takes as long as this many elements do.
+_MOST_WORK = 1_000_000
+_ELEMENTS_A_NODE = 100_000
 _RUNS = 32
 
 
@@ -76,7 +78,10 @@ class Keeping:
     @cached_property
     def nearby(self) -> Kept:
         """The fewest nodes near the seeds that cut the damage as far as those can. There may be none."""
-        return self._trimmed(*self._best_nearby)
+        nodes, left = self._best_nearby
+        if len(nodes) > _MANY_NODES and (leaping := self._leaps_keeping((), self.damage)):
+            self._engine.tracker.news(f"the error first leaps at {leaping[0]}")
+        return self._trimmed(nodes, left)
 
     @cached_property
     def leaps_left(self) -> list[str]:
@@ -145,13 +150,19 @@ class Keeping:
         if not cured.any():
             return Kept((), limits)
         nodes: Sequence[str] = graph.in_order(keep)
-        if in_runs and len(nodes := self._in_runs(nodes, limits)) > _MOST_TRIMMED:
+        if in_runs and len(nodes := self._in_runs(nodes, limits)) > self._most_trimmed:
             return Kept(tuple(nodes), limits, is_minimal=False)
         # Nodes that amplify least are the likeliest to be spared.
         likeliest_first = sorted(nodes, key=lambda name: self.own_errors.get(name, 0))
         # Where error is spread over many nodes, one that could go only by luck is not worth another pass.
         plain = limits * (1 if has_own_bound and len(nodes) > _MANY_NODES else _BEYOND_LUCK)
         return Kept(self._one_by_one(likeliest_first, limits, plain), limits)
+
+    @cached_property
+    def _most_trimmed(self) -> float:
+        graph = self.subject.graph
+        elements = sum(graph.type_of(name).size for name in (*graph.constants, *graph.tensors))
+        return max(_MOST_WORK / (len(graph.nodes) + elements / _ELEMENTS_A_NODE), _MANY_NODES)
 
     def _in_runs(self, nodes: Sequence[str], limits: Array) -> Sequence[str]:
         """Drops runs of nodes that lie together, and shorter ones for as long as that pays."""
@@ -165,7 +176,7 @@ class Keeping:
             return found[0] if found else None
 
         before = 2 * len(nodes)
-        while _MOST_TRIMMED < len(nodes) <= before / 2:
+        while self._most_trimmed < len(nodes) <= before / 2:
             before, length = len(nodes), -(-len(nodes) // _RUNS)
             runs = [nodes[start : start + length] for start in range(0, before, length)]
             nodes = [name for run in sweep(runs, accept_first) for name in run]

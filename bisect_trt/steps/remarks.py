@@ -118,7 +118,10 @@ def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
         where = _harmful_overflow(examination, bound.past(emulated))
         yield f"Risk: rounding after every node spoils the outputs, so another engine may be wrong.{where}"
     elif (actual > 1).any() and not is_faulty:
-        yield "An output is far off, but no one node is at fault: error builds up, or a near tie flips."
+        yield (
+            "An output is far off, but no one node is at fault: error builds up, or a near tie flips. "
+            "With --atol, you get the nodes to keep in fp32 for a bound of your own."
+        )
     if held is FP32 and (error := _worst_error(bound, examination.run.outputs)) > _BEYOND_FP32:
         predicted = _worst_error(bound, emulated_outputs(subject, force_tf32=True))
         unasked = "" if subject.target.settings.tf32 else ", though it was not asked for"
