@@ -13,6 +13,7 @@ import numpy as np
 from bisect_trt.backends.emulator import emulate
 from bisect_trt.diagnose.compare import is_float
 from bisect_trt.diagnose.subject import Subject
+from bisect_trt.diagnose.undefined import with_open_results_varied
 from bisect_trt.graph.arrays import derived, rounded
 from bisect_trt.graph.formats import FP16, FP32, TF32_UNIT, Format, format_of
 from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes, unused_name
@@ -103,7 +104,8 @@ def shaken(subject: Subject, exact: set[str], gain: float, replayed: Graph) -> G
             return gain * _operand_noise(subject, exact, nodes[reader.name], slot)
         return gain * identities.get(reader.name, 0)
 
-    return emulate(replace(replayed, nodes=tuple(extended), types=types), tf32=True, noise=noise)
+    emulation = emulate(replace(replayed, nodes=tuple(extended), types=types), tf32=True, noise=noise)
+    return with_open_results_varied(emulation)
 
 
 def _operand_noise(subject: Subject, exact: set[str], node: Node, slot: int) -> float:

@@ -149,15 +149,15 @@ def _headroom(result: Result, room: Room) -> Iterator[Fact]:
     if not rows:
         return
     end = f"{result.precision} ends at {number(limit)}."
-    if rows[0].max_abs < limit / 1e6:
-        yield Fact("Range", f"{end} Nothing is near: {rows[0].name} is largest, at {number(rows[0].max_abs)}")
-        return
     within = [row for row in rows if row.max_abs <= limit]
-    yield Fact("Range", f"{end} Closest to overflow:")
-    for row in within[:3]:
-        share = row.max_abs / limit
-        nearness = f" ({share:.0%} of the limit)" if share >= 0.01 else ""
-        yield Fact("Range", f"{row.name} reaches {number(row.max_abs)}{nearness}")
+    if within and (largest := within[0]).max_abs < limit / 1e6:
+        yield Fact("Range", f"{end} Nothing is near: {largest.name} is largest, at {number(largest.max_abs)}")
+    else:
+        yield Fact("Range", f"{end} Closest to overflow:")
+        for row in within[:3]:
+            share = row.max_abs / limit
+            nearness = f" ({share:.0%} of the limit)" if share >= 0.01 else ""
+            yield Fact("Range", f"{row.name} reaches {number(row.max_abs)}{nearness}")
     if beyond := [row.name for row in rows if row.max_abs > limit]:
         yield Fact("Range", f"Past it, with no harm seen in the outputs: {some(beyond, room.names)}")
 

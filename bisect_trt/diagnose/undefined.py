@@ -1,0 +1,83 @@
+"""Results that ONNX leaves open. An emulation varies them, so that no engine is blamed for its choice."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bisect_trt.graph.model import FLOAT, Body, Graph, Node, TensorType, unused_name
+
+
+def with_open_results_varied(emulation: Graph) -> Graph:
+    constants, types = dict(emulation.constants), dict(emulation.types)
+
+    def new_name() -> str:
+        name = unused_name(f"varied_{len(types)}", types)
+        types[name] = TensorType()
+        return name
+
+    def constant(value: Any, dtype: type = np.float32) -> str:
+        name = new_name()
+        constants[name] = np.array(value, dtype)
+        types[name] = TensorType.of(constants[name])
+        return name
+
+    def varied(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+        done: list[Node] = []
+
+        def add(op: str, *operands: str, result: str = "", **attributes: Any) -> str:
+            name = new_name()
+            done.append(Node(name, op, operands, (result or name,)).with_attributes(**attributes))
+            return result or name
+
+        def cast_anything_out_of_range(node: Node) -> None:
+            value, span = node.inputs[0], np.iinfo(types[node.writes[0]].numpy)
+            fits = add(
+                "And",
+                add("Greater", value, constant(span.min - 1)),
+                add("Less", value, constant(span.max + 1)),
+            )
+            other = add("RandomUniformLike", value, low=float(span.min), high=float(span.max), seed=1.0)
+            done.append(replace(node, inputs=(add("Where", fits, value, other),)))
+
+        def scatter_in_both_orders(node: Node, rank: int) -> None:
+            axes = range(rank - 1) if node.op == "ScatterND" else [node.attribute("axis", 0)]
+            slicing = [constant([end] * len(axes), np.int64) for end in (-1, np.iinfo(np.int64).min)]
+            slicing += (constant(list(axes), np.int64), slicing[0])
+            data, *writes = node.inputs
+            backwards = replace(node, inputs=(data, *(add("Slice", name, *slicing) for name in writes)))
+            if emulation.dtype(node.writes[0]) != FLOAT:
+                done.append(backwards)
+                return
+            # With more than two writers it could be a third value, so the element is not judged at all.
+            last, first = new_name(), new_name()
+            done.extend((replace(node, outputs=(last,)), replace(backwards, name=first, outputs=(first,))))
+            add("Where", add("Equal", last, first), last, constant(np.nan), result=node.writes[0])
+
+        for node in nodes:
+            rank = len(emulation.type_of(node.inputs[1]).shape or ()) if len(node.inputs) == 3 else 0
+            if _is_cast_to_integer(emulation, node):
+                cast_anything_out_of_range(node)
+            elif _may_write_twice(node, rank):
+                scatter_in_both_orders(node, rank)
+            else:
+                done.append(
+                    node.with_bodies(lambda body: Body(varied(body.nodes), body.inputs, body.outputs))
+                )
+        return tuple(done)
+
+    return replace(emulation, nodes=varied(emulation.nodes), constants=constants, types=types)
+
+
+def _is_cast_to_integer(graph: Graph, node: Node) -> bool:
+    """A CPU makes the lowest integer of an inf, a NaN or a value that does not fit, and a GPU the nearest."""
+    is_from_float = node.op in ("Cast", "CastLike") and graph.dtype(node.inputs[0]) == FLOAT
+    return (
+        is_from_float and bool(graph.dtype(node.writes[0])) and graph.types[node.writes[0]].numpy.kind in "iu"
+    )
+
+
+def _may_write_twice(node: Node, rank_of_indices: int) -> bool:
+    """Where two updates have one index, any of them may be the one that stays."""
+    has_several = node.op == "ScatterElements" or (node.op == "ScatterND" and rank_of_indices > 1)
+    return has_several and node.attribute("reduction", b"none") == b"none"
