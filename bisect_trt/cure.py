@@ -62,6 +62,7 @@ class _Trial:
         self._engine, self._samples, self._faults = engine, samples, faults
         self.saw_engine_fault = False
         self._keep: list[str] = []
+        self._watched: list[str] = []
         self._is_hopeless, self._is_minimal = False, True
         # For each sample, how far its outputs may still be off.
         self._limits = [
@@ -91,6 +92,7 @@ class _Trial:
         failing = self._samples[0]
         if self._is_hopeless or not (self._keep or self._faults):
             return None
+        self._watched = self._tensors_to_watch()
         passed: dict[tuple[Change, ...], Tensors] = {}
 
         def accept_first(candidates: Iterable[list[Change]]) -> list[Change] | None:
@@ -114,12 +116,20 @@ class _Trial:
             minimal=self._is_minimal,
         )
 
+    def _tensors_to_watch(self) -> list[str]:
+        """What the outputs may never have shown has to be looked at directly, in a way that does show it."""
+        subject, marks = self._samples[0].subject, self._samples[0].inside.marks
+        nodes = [name for f, _ in self._faults for name in (*f.repeats, *[f.node] * (f.seen == "marked"))]
+        unseen = [name for node in nodes for name in subject.graph.node(node).writes if name in marks]
+        if not unseen:
+            return []
+        marked = subject.marking(unseen)
+        shown = {deviation.tensor for deviation in judge_run(marked, self._engine.run(marked.build))[1]}
+        needed = (other for name in unseen if name not in shown for other in marks[name])
+        return list(dict.fromkeys((*unseen, *needed)))
+
     def _outputs_if_cured(self, changes: list[Change]) -> Tensors | None:
-        findings = [finding for finding, _ in self._faults]
-        # What the outputs may never have shown has to be looked at directly.
-        graph = self._samples[0].subject.graph
-        unseen = [name for f in findings for name in (*f.repeats, *[f.node] * (f.seen == "marked"))]
-        watched = [name for node in unseen for name in graph.node(node).writes]
+        findings, watched = [finding for finding, _ in self._faults], self._watched
         is_unsteady = any(f.reproducer and f.reproducer.failures < f.reproducer.runs for f in findings)
         results = []
         for sample, limits in zip(self._samples, self._limits, strict=True):

@@ -23,7 +23,7 @@ from bisect_trt.graph.cast import widen
 from bisect_trt.graph.cut import ancestors, downstream
 from bisect_trt.graph.formats import format_of
 from bisect_trt.graph.model import Graph, all_nodes
-from bisect_trt.graph.ops import is_step, random_tensors
+from bisect_trt.graph.ops import is_step, random_tensors, shape_operands
 from bisect_trt.result import Cause, Mismatch
 from bisect_trt.tensors.spec import Array, Tensors
 
@@ -33,6 +33,8 @@ _DRAWS = (2, 4, 10)
 _GAIN = 3
 # More draws do not widen a smooth graph's yardstick by this much.
 _BEYOND_DOUBT = 12
+# A near tie does not make a length this many times longer.
+_MOST_GROWTH = 4
 # Some engines use TF32 even when told not to, TensorRT for RTX 1.6 among them. That is no miscompile.
 _emulate = partial(emulate, tf32=True)
 
@@ -80,15 +82,14 @@ class _Judge:
         self._given = {
             name: array
             for name, array in returned.items()
-            if name in subject.graph.producer and array.shape == subject.graph.types[name].shape
-            if (array.dtype.kind in "OSU") == (subject.graph.types[name].numpy.kind in "OSU")
+            if name in subject.graph.producer and subject.may_hold(name, array)
         }
         self._suspects: dict[str, Yardstick] = {}
         self._found: dict[str, Deviation] = {}
         self._excess: dict[str, float] = {}
 
     def verdict(self, names: Collection[str]) -> Judgement:
-        chosen = set(names) - random_tensors(self._graph, self._given)
+        chosen = set(names) - random_tensors(self._graph, self._given) - self._oversized()
         order = [name for name in self._subject.graph.tensors if name in chosen]
         for name, expected in self._exact_replay(order).items():
             self._compare(name, expected)
@@ -99,6 +100,21 @@ class _Judge:
         if self._suspects:
             self._shake()
         return Judgement([self._found[name] for name in order if name in self._found], self._excess)
+
+    def _oversized(self) -> set[str]:
+        """Tensors whose shape is computed from a wrong value, so that a replay could ask for any memory."""
+        graph = self._subject.graph
+        operands = [
+            (node, name) for node in graph.nodes for name in shape_operands(node) if name in self._given
+        ]
+        true = self._subject.reference.fetch({name for _, name in operands})
+
+        def is_far_off(name: str) -> bool:
+            given, wanted = (np.abs(as_numbers(arrays[name])) for arrays in (self._given, true))
+            return given.shape != wanted.shape or bool((given > _MOST_GROWTH * (wanted + 1)).any())
+
+        sized = [result for node, name in operands if is_far_off(name) for result in node.writes]
+        return downstream(graph, sized, stop=self._given)
 
     def _exact_replay(self, names: list[str]) -> Tensors:
         held = self._subject.reference.held

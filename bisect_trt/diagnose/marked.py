@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.protocol import Run
 from bisect_trt.diagnose.compare import distance
+from bisect_trt.diagnose.copies import read_other_copies
 from bisect_trt.diagnose.delta import in_parallel
 from bisect_trt.diagnose.judge import Deviation, judge
 from bisect_trt.diagnose.replay import groups, with_operands
@@ -29,17 +30,22 @@ class Inside:
     # Tensors that no engine could be built to return.
     unseen: list[str] = field(default_factory=list)
 
-    def add(self, subject: Subject, returned: Tensors, judged: list[str]) -> None:
+    def add(
+        self, subject: Subject, returned: Tensors, judged: list[str], engine: Engine | None = None
+    ) -> None:
         judgement = judge(subject, returned, judged)
+        excused = set[str]()
+        if engine and judgement.deviations:
+            excused = read_other_copies(subject, returned, judgement.deviations, engine)
         # What is computed from a misshapen tensor cannot be replayed from it, so it only inherits the fault.
         misshapen = [found.tensor for found in judgement.deviations if found.cause == "wrong_shape"]
         readers = (node for name in misshapen for node in subject.graph.consumers.get(name, ()))
         heirs = downstream(subject.graph, [name for node in readers for name in node.writes])
         for deviation in judgement.deviations:
-            if deviation.tensor not in heirs:
+            if deviation.tensor not in heirs and deviation.tensor not in excused:
                 self.deviations.append(deviation)
                 self.marks[deviation.tensor] = list(returned)
-        self.excess |= judgement.excess
+        self.excess |= judgement.excess | dict.fromkeys(excused, 1.0)
         for name, expected in subject.reference.fetch(judged).items():
             self.errors[name] = distance(returned[name], expected).error
 
@@ -51,7 +57,7 @@ def look_inside(subject: Subject, engine: Engine, unmarked: Future[Run]) -> Insi
         marked = subject.marking(with_operands(graph, tensors, among))
         run = engine.run(marked.build)
         if not run.failure:
-            inside.add(marked, run.outputs, tensors)
+            inside.add(marked, run.outputs, tensors, engine)
         elif unmarked.result().failure or not splits:
             inside.unseen += tensors
         else:

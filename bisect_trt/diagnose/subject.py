@@ -15,7 +15,7 @@ from bisect_trt.graph.cast import lower, raise_nodes, widen, with_boundary_casts
 from bisect_trt.graph.cut import mark, part
 from bisect_trt.graph.formats import FP32, Format
 from bisect_trt.graph.model import Graph, Node, TensorType, all_nodes
-from bisect_trt.graph.ops import shape_operands, static_tensors
+from bisect_trt.graph.ops import shape_operands, shaped_by_values, static_tensors
 from bisect_trt.settings import Settings
 from bisect_trt.tensors.spec import Array, Tensors
 
@@ -113,6 +113,19 @@ class Subject:
     @cached_property
     def static(self) -> set[str]:
         return static_tensors(self.graph)
+
+    @cached_property
+    def _shaped_by_values(self) -> set[str]:
+        return shaped_by_values(self.graph, self.static)
+
+    def may_hold(self, name: str, array: Array) -> bool:
+        """Whether a right engine could give the tensor this form. A near tie can change a length."""
+        kind = self.graph.types[name]
+        if (array.dtype.kind in "OSU") != (kind.numpy.kind in "OSU"):
+            return False
+        return array.shape == kind.shape or (
+            array.ndim == len(kind.shape or ()) and name in self._shaped_by_values
+        )
 
     @property
     def as_given(self) -> Subject:

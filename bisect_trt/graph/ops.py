@@ -44,6 +44,7 @@ NO_BF16 = FP32_ONLY | frozenset(
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
+_COUNTING = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
 # Operands that set a shape, an axis or a count rather than hold data.
 _SHAPE_SLOTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("AffineGrid", "CenterCropPad", "CumSum", "Expand", "OneHot", "Reshape", "Split"), (1,)),
@@ -100,6 +101,16 @@ def seeded(node: Node) -> Node:
         return node
     seed = zlib.crc32(node.name.encode()) % (1 << 24)
     return node.with_attributes(seed=node.attribute("seed", seed if is_dropout else float(seed)))
+
+
+def shaped_by_values(graph: Graph, static: Container[str]) -> set[str]:
+    """Tensors whose shapes may depend on what the inputs hold."""
+    deciding = (
+        node
+        for node in graph.nodes
+        if node.op in _COUNTING or node.bodies or any(name not in static for name in shape_operands(node))
+    )
+    return downstream(graph, [name for node in deciding for name in node.writes])
 
 
 def static_tensors(graph: Graph) -> set[str]:

@@ -73,10 +73,11 @@ def _examine(intake: Intake, subject: Subject, feeds: Tensors) -> Examination:
     examination = examined(subject)
     # A draw that is fed no longer fits once a near tie changes a shape, and the outputs cannot be compared.
     misfit = subject.whole if examination.run.failure else None
-    has_flipped = examination.is_misshapen and not (examination.is_miscompiled or examination.bound.tolerance)
+    has_flipped = examination.is_misshapen and not (examination.run.failure or examination.bound.tolerance)
     if (misfit or has_flipped) and (steady := with_fixed_ties(subject)) is not subject:
         second = examined(steady)
-        if not second.run.failure:
+        # A miscompile that needs the nodes which were taken out must not be lost with them.
+        if not second.run.failure and (misfit or second.is_miscompiled or not examination.is_miscompiled):
             return second
     return examined(misfit) if misfit else examination
 

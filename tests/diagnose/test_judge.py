@@ -195,6 +195,31 @@ def test_a_near_tie_that_flips_is_healthy(step, output, backend, precision):
     assert_healthy_though_off(judged(model, backend, precision))
 
 
+class FusesNorm(Custom):
+    """Returns the steps of a normalisation as they are rounded, and computes its result apart, in fp32."""
+
+    def compute(self, graph, feeds):
+        outputs = run_emulated(graph, feeds, False)
+        if {"mean", "y"} <= graph.position.keys():
+            outputs["y"] = Fused().compute(graph, feeds)["y"]
+        return outputs
+
+
+def far_from_zero_norm():
+    body = "mean = ReduceMean(x, last) d = Sub(x, mean) p = Mul(d, d) v = ReduceMean(p, last) r = Sqrt(v)"
+    x = as_type(24 + normal(64, 32), np.dtype("bfloat16")).astype(np.float32)
+    return case(f"{body} y = Div(d, r)", weights={"last": [-1]}, x=x)
+
+
+def test_a_node_that_reads_another_copy_of_a_marked_tensor_is_healthy():
+    assert blame(judged(far_from_zero_norm(), FusesNorm(), "bf16")) == []
+
+
+def test_an_error_as_small_that_is_the_nodes_own_is_still_a_miscompile():
+    result = judged(far_from_zero_norm(), Planted("y", change=lambda array: array + 0.06), "bf16")
+    assert blame(result) == [("miscompile", "wrong_values", "y")]
+
+
 def test_the_gap_between_two_fp32_implementations_is_healthy():
     noisy = Several(*"matnsy", change=lambda array: array * (1 + 2e-5 * np.sign(normal(*array.shape))))
     result = judged(dense(), noisy, "fp32")
@@ -307,6 +332,30 @@ def test_an_index_so_wrong_that_the_next_node_cannot_be_replayed():
     model = case(body, weights={"table": normal(10, 4)}, ids=np.arange(5))
     result = judged(model, Returns(i=lambda index: index + 1000, y=np.zeros_like), "fp16")
     assert blame(result) == [("miscompile", "wrong_values", "i"), ("miscompile", "wrong_values", "y")]
+
+
+def test_a_size_so_wrong_that_a_replay_would_fill_the_memory():
+    body = "n = Add(size, size) zeros = ConstantOfShape(n) y = Add(zeros, x)"
+    model = case(body, x=normal(4, 4), size=np.array([2, 2]))
+    result = judged(model, Returns(n=lambda lengths: lengths << 22), "fp16")
+    assert blame(result) == [("miscompile", "wrong_values", "n")]
+
+
+def test_each_node_answers_for_itself_after_a_near_tie_has_changed_the_shapes():
+    body = "g = Greater(x, half) k = Compress<axis=0>(rows, g) t = Tanh(k) e = Exp(t) y = Neg(e)"
+    model = case(body, weights={"half": 0.5}, x=np.float32([0.50001, 0.9, 0.8]), rows=normal(3, 8))
+    assert blame(judged(model, Planted("t"), "fp16")) == [("miscompile", "wrong_values", "t")]
+
+
+def test_a_fault_that_needs_its_operand_marked_gets_no_cure_that_never_looked_at_it():
+    class WithOperandMarked(Planted):
+        def victims(self, graph):
+            is_marked = {"a", "t"} <= {*graph.outputs, *graph.inputs}
+            return [node for node in graph.nodes if node.name == "t" and is_marked]
+
+    result = judged(dense(), WithOperandMarked(None), "fp16")
+    assert [(finding.node, finding.seen) for finding in result.findings] == [("t", "marked")]
+    assert result.cure is None
 
 
 def test_independent_faults_are_all_reported_and_repeats_grouped():
