@@ -104,7 +104,7 @@ def outcomes(case: Any, builder: Builder | None) -> Iterator[tuple[str, Outcome]
             yield precision, ("ran", result.verdict)
             options = Options(precision)
             intake = take_in(case.model, feeds, options, Engine(Choice("emulator"), options, Tracker(None)))
-            subject = intake.subject(intake.samples[0], precision)
+            subject = intake.subject(intake.samples[0], precision).as_given
             intake.engine.close()
             onnx.checker.check_model(to_model(subject.build.graph), full_check=True)
             if not any(is_random(n, subject.graph) for n in subject.graph.nodes):
