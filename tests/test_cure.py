@@ -7,10 +7,10 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from bisect_trt import BuildError
+from bisect_trt import BuildError, bisect
 from bisect_trt.backends.emulator import Emulator
 from bisect_trt.backends.pool import Stopped
-from bisect_trt.diagnose import keeping
+from bisect_trt.diagnose import keeping, trimming
 from bisect_trt.graph.load import load_model
 from tests import planted
 from tests.diagnose.test_precision import (
@@ -50,7 +50,7 @@ def test_a_node_that_is_plainly_needed_costs_one_probe():
 
 def test_stopping_the_search_for_a_cure_keeps_the_finding():
     build = Layers()
-    with mock.patch.object(keeping, "drop_all_spare", side_effect=Stopped):
+    with mock.patch.object(trimming, "drop_all_spare", side_effect=Stopped):
         result = checked(build.finish(result_overflows(build)), "fp16")
     assert (result.findings[0].node, result.stopped, result.cure) == ("culprit/square", True, None)
 
@@ -148,3 +148,22 @@ def test_hundreds_of_nodes_that_all_have_to_stay_are_tried_in_runs(monkeypatch):
     assert any("in runs" in note for note in result.notes)
     assert probe.call_count < 100
     assert checked(case, "bf16", atol=0.01, keep_fp32=result.keep_fp32).verdict == "healthy"
+
+
+def test_many_repeats_are_blamed_before_each_is_tried_for_the_cure():
+    build = Layers()
+    norms = [build.rms_norm(f"norm_{index}", build.between(300, 1000)) for index in range(30)]
+    # The same nodes overflow here, but nothing comes of it.
+    unused = build.op("Mul", build.rms_norm("unused", build.between(300, 1000)), build.constant(0))
+    case = build.model(build.op("Concat", *norms, unused, axis=0))
+    runs_before_blame = []
+    with mock.patch.object(keeping, "emulated_outputs", wraps=keeping.emulated_outputs) as probe:
+
+        def listen(progress):
+            if (progress.news or "").startswith("precision at"):
+                runs_before_blame.append(probe.call_count)
+
+        result = bisect(*case, "fp16", "emulator", 1, progress=listen)
+    assert runs_before_blame[0] < 25
+    (finding,) = result.findings
+    assert (finding.node, len(finding.repeats), len(result.keep_fp32)) == ("norm_0/square", 29, 90)

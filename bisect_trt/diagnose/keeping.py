@@ -1,6 +1,6 @@
 """The search for nodes to keep in fp32: first near those that amplify error, then as far as it takes."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,10 +10,10 @@ from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.pool import Stopped
 from bisect_trt.diagnose.amplifiers import AMPLIFICATION, choices, find_own_errors, leaps
 from bisect_trt.diagnose.bound import OUTPUT_BOUND, TIES_ONLY, Bound
-from bisect_trt.diagnose.delta import drop_all_spare, first, sweep
-from bisect_trt.diagnose.neighbourhoods import REACH, able_to_harm, adjacent, neighbourhoods
+from bisect_trt.diagnose.neighbourhoods import REACH, able_to_harm, neighbourhoods
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import Survey, emulated_outputs, take_survey
+from bisect_trt.diagnose.trimming import Trimmer
 from bisect_trt.graph.formats import FP32
 from bisect_trt.tensors.spec import Array
 
@@ -26,7 +26,6 @@ _MANY_NODES = 64
 # of a wide cure are tried only in runs. Running a node takes as long as this many elements do.
 _MOST_WORK = 1_000_000
 _ELEMENTS_A_NODE = 100_000
-_RUNS = 32
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,7 @@ class Keeping:
     ) -> None:
         self.subject, self.damage = subject, damage
         self._survey, self._bound, self._engine, self._on_engine = survey, bound, engine, on_engine
+        self._is_trimmed = False
         # How far each node's result moves when only that node rounds.
         self.own_errors = own = find_own_errors(subject)
         harmful = able_to_harm(subject.graph, survey, bound.past(damage), own)
@@ -76,12 +76,31 @@ class Keeping:
         return self._is_past_doubt(left) or bool(self._leaps_keeping(nodes, left))
 
     @cached_property
-    def nearby(self) -> Kept:
-        """The fewest nodes near the seeds that cut the damage as far as those can. There may be none."""
-        nodes, left = self._best_nearby
+    def nearby(self) -> tuple[str, ...]:
+        """Few nodes near the seeds that cut the damage as far as those can. There may be none."""
+        trimmer = self._near_trimmer
+        nodes = self._likeliest_spare_first(trimmer.nodes)
         if len(nodes) > _MANY_NODES and (leaping := self._leaps_keeping((), self.damage)):
             self._engine.tracker.news(f"the error first leaps at {leaping[0]}")
-        return self._trimmed(nodes, left)
+        try:
+            # Trying each of many amplifiers takes long, and only the cure has to wait for that.
+            if len(self.amplifiers.intersection(nodes)) > _MANY_NODES:
+                trimmer.one_by_one(name for name in nodes if name not in self.amplifiers)
+                trimmer.by_pattern()
+            else:
+                trimmer.one_by_one(nodes)
+                self._is_trimmed = True
+        except (Stopped, KeyboardInterrupt):
+            # The fault is certain by now, so stopping costs only the cure.
+            self._engine.stop()
+        return trimmer.nodes
+
+    def does_harm(self, nodes: Collection[str]) -> bool:
+        """Whether rounding in these of the `nearby` nodes alone takes an output past the bound."""
+        if self._engine.is_stopped:
+            return True
+        left = self._damage_keeping(set(self.nearby).difference(nodes))
+        return bool((left > np.maximum(self._near_trimmer.limits, 1)).any())
 
     @cached_property
     def leaps_left(self) -> list[str]:
@@ -91,8 +110,14 @@ class Keeping:
     @cached_property
     def cure(self) -> Kept | None:
         """The nodes that leave no fault, if any do."""
-        if not (self._is_past_doubt(self._best_nearby[1]) or self.leaps_left):
-            return self.nearby if self.nearby.nodes else None
+        if self._is_past_doubt(self._best_nearby[1]) or self.leaps_left:
+            return self._wide_cure()
+        nodes, trimmer = self._likeliest_spare_first(self.nearby), self._near_trimmer
+        if not self._is_trimmed:
+            trimmer.one_by_one(nodes)
+        return Kept(trimmer.nodes, trimmer.limits) if trimmer.nodes else None
+
+    def _wide_cure(self) -> Kept | None:
         *wider, everything = (
             each.nodes
             for each in neighbourhoods(self.subject, self._survey, self.seeds)
@@ -106,8 +131,15 @@ class Keeping:
         found = next(
             (pair for pair in tried if (pair[1] <= enough)[self.damage > 1].all()), (everything, least)
         )
-        kept = self._trimmed(*found, in_runs=True)
-        return kept if kept.nodes else None
+        trimmer = self._trimmer(*found)
+        trimmer.in_runs(down_to=self._most_trimmed)
+        if is_minimal := len(trimmer.nodes) <= self._most_trimmed:
+            trimmer.one_by_one(self._likeliest_spare_first(trimmer.nodes))
+        return Kept(trimmer.nodes, trimmer.limits, is_minimal) if trimmer.nodes else None
+
+    @cached_property
+    def _near_trimmer(self) -> Trimmer:
+        return self._trimmer(*self._best_nearby)
 
     @cached_property
     def _best_nearby(self) -> tuple[set[str], Array]:
@@ -139,79 +171,25 @@ class Keeping:
         outputs = self._engine.run(kept.build).outputs if self._on_engine else emulated_outputs(kept)
         return self._bound.damage(outputs)
 
-    def _trimmed(self, keep: set[str], best: Array, in_runs: bool = False) -> Kept:
-        graph, damage, has_own_bound = self.subject.graph, self.damage, bool(self._bound.tolerance)
+    def _trimmer(self, keep: set[str], best: Array) -> Trimmer:
+        """It holds no nodes if `keep`, which leaves the damage `best`, does not help enough."""
+        damage = self.damage
         is_halved, is_within = (best <= damage / 2) & (best < np.inf), best <= 1
         cured = (damage > 1) & (is_halved | (is_within & self.is_fault((), damage)))
         # What was cured has to stay about as good, and the rest must not get worse.
-        near_best = np.minimum(1.5 * best, np.where(best <= 1, 1, np.inf))
+        near_best = np.minimum(1.5 * best, np.where(is_within, 1, np.inf))
         limits = np.where(cured, near_best, np.maximum(np.where(damage > 1, 1.5 * damage, 1), best))
         limits = np.maximum(limits, self._good)
-        if not cured.any():
-            return Kept((), limits)
-        nodes: Sequence[str] = graph.in_order(keep)
-        if in_runs and len(nodes := self._in_runs(nodes, limits)) > self._most_trimmed:
-            return Kept(tuple(nodes), limits, is_minimal=False)
-        # Nodes that amplify least are the likeliest to be spared.
-        likeliest_first = sorted(nodes, key=lambda name: self.own_errors.get(name, 0))
         # Where error is spread over many nodes, one that could go only by luck is not worth another pass.
-        plain = limits * (1 if has_own_bound and len(nodes) > _MANY_NODES else _BEYOND_LUCK)
-        return Kept(self._one_by_one(likeliest_first, limits, plain), limits)
+        plain = limits * (1 if self._bound.tolerance and len(keep) > _MANY_NODES else _BEYOND_LUCK)
+        nodes = keep if cured.any() else ()
+        return Trimmer(self.subject.graph, nodes, self._damage_keeping, limits, plain, self._engine)
+
+    def _likeliest_spare_first(self, nodes: Iterable[str]) -> list[str]:
+        return sorted(nodes, key=lambda name: self.own_errors.get(name, 0))
 
     @cached_property
     def _most_trimmed(self) -> float:
         graph = self.subject.graph
         elements = sum(graph.type_of(name).size for name in (*graph.constants, *graph.tensors))
         return max(_MOST_WORK / (len(graph.nodes) + elements / _ELEMENTS_A_NODE), _MANY_NODES)
-
-    def _in_runs(self, nodes: Sequence[str], limits: Array) -> Sequence[str]:
-        """Drops runs of nodes that lie together, and shorter ones for as long as that pays."""
-
-        def accept_first(candidates: Iterable[list[Sequence[str]]]) -> list[Sequence[str]] | None:
-            def is_enough(runs: list[Sequence[str]]) -> bool:
-                return bool((self._damage_keeping(name for run in runs for name in run) <= limits).all())
-
-            if found := first(is_enough, candidates, self._engine.jobs):
-                self._engine.tracker.nodes_left(sum(map(len, found[0])))
-            return found[0] if found else None
-
-        before = 2 * len(nodes)
-        while self._most_trimmed < len(nodes) <= before / 2:
-            before, length = len(nodes), -(-len(nodes) // _RUNS)
-            runs = [nodes[start : start + length] for start in range(0, before, length)]
-            nodes = [name for run in sweep(runs, accept_first) for name in run]
-        return nodes
-
-    def _one_by_one(self, nodes: list[str], limits: Array, plain: Array) -> tuple[str, ...]:
-        """Drops all that can go. A node whose loss does damage past `plain` stays until a neighbour goes."""
-        graph, engine, kept = self.subject.graph, self._engine, set(nodes)
-        # By the nodes that could not go: those that were kept beside them.
-        plainly_needed: dict[frozenset[str], set[str]] = {}
-
-        def accept_first(candidates: Iterable[list[str]]) -> list[str] | None:
-            nonlocal kept
-            before = kept
-
-            def is_enough(rest: list[str]) -> bool:
-                dropped = frozenset(before.difference(rest))
-                beside = before & {
-                    other.name for name in dropped for other in adjacent(graph, graph.node(name))
-                }
-                if plainly_needed.get(dropped) == beside:
-                    return False
-                damage = self._damage_keeping(rest)
-                if (damage > plain).any():
-                    plainly_needed[dropped] = beside
-                return bool((damage <= limits).all())
-
-            if found := first(is_enough, candidates, engine.jobs):
-                kept = set(found[0])
-                engine.tracker.nodes_left(len(kept))
-            return found[0] if found else None
-
-        try:
-            drop_all_spare(nodes, accept_first)
-        except (Stopped, KeyboardInterrupt):
-            # The fault is certain by now, so stopping costs only the cure.
-            engine.stop()
-        return graph.in_order(kept)

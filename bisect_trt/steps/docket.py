@@ -69,7 +69,7 @@ class Docket:
         ):
             return False
         precision = self._located.precision
-        cured = self._examination.subject.keeping(precision.keeping.nearby.nodes if precision else ())
+        cured = self._examination.subject.keeping(precision.keeping.nearby if precision else ())
         blamed = {name for finding in faults for name in (finding.node, *finding.repeats)}
         rest = with_nodes(cured, Fault(), [name for name in cured.node_names if name not in blamed])
         # Where nothing failed to build or run, a failure now would be one of our own making.

@@ -89,8 +89,8 @@ def why_no_cure(intake: Intake, examination: Examination, keeping: Keeping) -> I
     elif kept:
         yield f"Keeping {_few(kept.nodes)} in fp32 should cure this sample, but it failed the check."
     else:
-        if keeping.nearby.nodes:
-            yield f"Keeping {_few(keeping.nearby.nodes)} in fp32 lessens the error, but leaves a fault."
+        if keeping.nearby:
+            yield f"Keeping {_few(keeping.nearby)} in fp32 lessens the error, but leaves a fault."
         if subject.target.settings.tf32 and not is_within_bound(True) and is_within_bound(False):
             yield "With every node in fp32, TF32 still puts the outputs past the bound. --fp32 turns it off."
 

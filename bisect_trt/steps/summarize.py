@@ -19,7 +19,7 @@ def summarize(
 ) -> Result:
     engine, examination = intake.engine, located.examination
     graph, target = examination.subject.as_given.graph, examination.subject.target
-    findings = [replace(finding, module=intake.model.modules.get(finding.node)) for finding in found]
+    findings = [_completed(finding, intake, cure) for finding in found]
     findings.sort(key=lambda finding: graph.position[finding.node])
     verdicts = sorted((finding.verdict for finding in findings), key=_GRAVEST_FIRST.index)
     all_notes = (
@@ -56,3 +56,10 @@ def summarize(
         probes=engine.tracker.probes,
         seconds={step: round(seconds, 3) for step, seconds in engine.tracker.seconds.items()},
     )
+
+
+def _completed(finding: Finding, intake: Intake, cure: Cure | None) -> Finding:
+    # A loss of precision that the cure could leave as it is did no harm.
+    harmful = cure.keep_fp32 if cure and finding.verdict == "precision" else finding.repeats
+    repeats = tuple(name for name in finding.repeats if name in harmful)
+    return replace(finding, repeats=repeats, module=intake.model.modules.get(finding.node))

@@ -169,6 +169,14 @@ def test_a_harmless_overflow_is_not_blamed_along_with_a_harmful_one(is_upstream)
     assert not any(name.startswith(("Exp", "Tanh")) for name in result.keep_fp32)
 
 
+def test_a_loss_that_stays_within_the_bound_is_not_blamed_along_with_a_fault():
+    build = Layers()
+    slight = build.op("Sin", build.op("Mul", build.between(50, 100), build.constant(1.7)))
+    result = checked(build.finish(build.op("Add", slight, result_overflows(build))), "fp16")
+    assert [finding.node for finding in result.findings] == ["culprit/square"]
+    assert result.cure.error < 0.01
+
+
 def far_angle(build, first):
     """Rounding in many small steps, each harmless, before an angle that makes the most of it."""
     for _ in range(12):
