@@ -11,7 +11,7 @@ from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes
 MOVES = frozenset(
     """Abs CenterCropPad Clip Compress Concat DepthToSpace Dropout Expand Flatten Gather GatherElements
     GatherND GlobalMaxPool Identity Max MaxPool Min Neg Pad ReduceMax ReduceMin Relu Reshape ReverseSequence
-    Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
+    Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unique Unsqueeze Where""".split()  # noqa: SIM905
 )
 # TF32 rounds the operands of these.
 PRODUCTS = frozenset(
@@ -47,7 +47,8 @@ _RANDOM = frozenset(
 _COUNTING = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
 # Operands that set a shape, an axis or a count rather than hold data.
 _SHAPE_SLOTS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(("AffineGrid", "CenterCropPad", "CumSum", "Expand", "OneHot", "Reshape", "Split"), (1,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Expand", "OneHot", "Reshape", "Split"), (1,)),
+    **dict.fromkeys(("CumProd", "CumSum", "LogCumSumExp"), (1,)),
     **dict.fromkeys(("Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze", "Upsample"), (1,)),
     **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "Loop"), (0,)),
     **dict.fromkeys(("Col2Im", "DFT", "Dropout"), (1, 2)),

@@ -111,7 +111,7 @@ def _values(holder: Holder, real: Array, recipe: int) -> Array:
     random = np.random.default_rng([recipe, zlib.crc32(repr(holder).encode())])
     values = np.asarray(RECIPES[recipe](real, random))
     if real.dtype.kind in "iu":
-        values = values.clip(np.iinfo(real.dtype).min, np.iinfo(real.dtype).max)
+        values = np.asarray(values.clip(np.iinfo(real.dtype).min, np.iinfo(real.dtype).max))
     return (
         stored(as_type(values, np.dtype(np.float32)), real.dtype)
         if is_float(real)

@@ -136,3 +136,12 @@ def test_tolerances_allow_for_rounding_before_the_faulty_node():
     )
     reproducer = reproducer_of(case, fault, "bf16")
     assert meets_tolerances(reproducer, Emulator()) and breaks_tolerances(reproducer, fault)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint8, np.float32])
+def test_an_input_that_is_a_single_number_is_replaced(dtype):
+    build = Builder()
+    step = build.add("victim", "Cast", build.input("step", np.array(187, dtype)), to=1)
+    reproducer = reproducer_of(build.model(build.op("Add", step, build.x(4))), Planted("victim"), "fp16")
+    assert reproducer.synthetic
+    assert reproducer.inputs["step"].shape == () and reproducer.inputs["step"] != 187
