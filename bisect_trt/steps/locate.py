@@ -118,6 +118,8 @@ def _precision_faults(intake: Intake, examination: Examination) -> PrecisionFaul
     """The engine's outputs decide whether there is a fault, and the emulator decides its kind."""
     subject, bound, engine = examination.subject, examination.bound, intake.engine
     actual, emulated = bound.damage(examination.run.outputs), bound.damage(examination.survey.outputs)
+    if intake.observed and _is_reshaped_by_a_tie(intake, examination):
+        return None
     if ((actual > 1) & (emulated > 1)).any():
         if not intake.observed:
             engine.expect_probes(subject.target.settings)
@@ -129,6 +131,18 @@ def _precision_faults(intake: Intake, examination: Examination) -> PrecisionFaul
             Keeping(subject, examination.survey, bound, actual, engine, not intake.observed)
         )
     return None
+
+
+def _is_reshaped_by_a_tie(intake: Intake, examination: Examination) -> bool:
+    """No engine can be fed the choices of saved tensors, so the emulator says whether all else is sound."""
+    subject = examination.subject
+    if not examination.is_misshapen or examination.bound.tolerance:
+        return False
+    steady = with_fixed_ties(subject)
+    return (
+        steady is not subject
+        and not (intake.bound(steady, subject.feeds).damage(emulated_outputs(steady)) > 1).any()
+    )
 
 
 def _announced(engine: Engine, found: list[Suspect]) -> list[Suspect]:

@@ -7,6 +7,7 @@ import pytest
 from bisect_trt import BuildError, Emulator
 from tests.diagnose.test_judge import blame, case, judged, normal
 from tests.diagnose.test_precision import checked
+from tests.graph.models import cast_model
 from tests.planted import Planted
 
 NOISES = {
@@ -99,6 +100,14 @@ def test_an_overflow_before_or_behind_such_a_tie_is_found(scales, culprit):
     assert blame(result) == [("precision", "overflow", culprit)]
     assert [info.name for info in result.cure.model.graph.output] == ["y"]
     assert "passes" in [node.name for node in result.cure.model.graph.node]
+
+
+@pytest.mark.parametrize(("box_scale", "verdict"), [(1, "healthy"), (400, "precision")])
+def test_saved_outputs_whose_shape_a_near_tie_changed(box_scale, verdict):
+    model, feeds = detector(box_scale=box_scale)
+    observed = Emulator().run(cast_model(model, feeds, "fp16"), feeds)
+    assert len(observed["y"]) == 2
+    assert checked((model, feeds), "fp16", None, observed=observed).verdict == verdict
 
 
 def test_another_shape_is_outside_the_users_own_bound():
