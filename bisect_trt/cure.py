@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Literal
 
@@ -45,8 +46,9 @@ def find_cure(
     cure = trial.cure(metadata)
     if not cure and precision and not faults and not (engine.is_emulator or trial.saw_engine_fault):
         # This engine rounds more than the emulator does, so it has to be asked itself.
-        damage = failing.bound.damage(failing.run.outputs)
-        keeping = Keeping(failing.subject, failing.survey, failing.bound, damage, engine, on_engine=True)
+        keeping = Keeping(
+            failing.subject, failing.survey, failing.bound, failing.damage, engine, on_engine=True
+        )
         cure = _Trial(engine, samples, find_precision_faults(keeping), faults).cure(metadata)
     return cure
 
@@ -62,7 +64,6 @@ class _Trial:
         self._engine, self._samples, self._faults = engine, samples, faults
         self.saw_engine_fault = False
         self._keep: list[str] = []
-        self._watched: list[str] = []
         self._is_hopeless, self._is_minimal = False, True
         # For each sample, how far its outputs may still be off.
         self._limits = [
@@ -74,7 +75,7 @@ class _Trial:
         if not precision:
             subject = sample.subject.keeping(self._keep)
             damage = sample.bound.damage(emulated_outputs(subject))
-            if (damage > 1).any() and (sample.bound.damage(sample.run.outputs) > 1).any():
+            if (damage > 1).any() and sample.is_damaged:
                 precision = find_precision_faults(
                     Keeping(subject, take_survey(subject), sample.bound, damage, self._engine)
                 )
@@ -92,11 +93,11 @@ class _Trial:
         failing = self._samples[0]
         if self._is_hopeless or not (self._keep or self._faults):
             return None
-        self._watched = self._tensors_to_watch()
+        outputs_if_cured = partial(self._outputs_if_cured, self._tensors_to_watch())
         passed: dict[tuple[Change, ...], Tensors] = {}
 
         def accept_first(candidates: Iterable[list[Change]]) -> list[Change] | None:
-            if found := first(self._outputs_if_cured, candidates, self._engine.jobs):
+            if found := first(outputs_if_cured, candidates, self._engine.jobs):
                 passed[tuple(found[0])] = found[1]
             return found[0] if found else None
 
@@ -128,8 +129,8 @@ class _Trial:
         needed = (other for name in unseen if name not in shown for other in marks[name])
         return list(dict.fromkeys((*unseen, *needed)))
 
-    def _outputs_if_cured(self, changes: list[Change]) -> Tensors | None:
-        findings, watched = [finding for finding, _ in self._faults], self._watched
+    def _outputs_if_cured(self, watched: Sequence[str], changes: list[Change]) -> Tensors | None:
+        findings = [finding for finding, _ in self._faults]
         is_unsteady = any(f.reproducer and f.reproducer.failures < f.reproducer.runs for f in findings)
         results = []
         for sample, limits in zip(self._samples, self._limits, strict=True):

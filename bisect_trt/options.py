@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, get_args
 
 from bisect_trt.errors import InputError
@@ -74,6 +75,10 @@ class Options:
         for plugin in self.plugins:
             if not os.path.isfile(plugin):  # noqa: PTH113
                 raise InputError(f"There is no plugin library at {plugin}.")
+
+    @property
+    def plugin_paths(self) -> tuple[str, ...]:
+        return tuple(str(Path(plugin).resolve()) for plugin in self.plugins)
 
     @property
     def workers(self) -> int:

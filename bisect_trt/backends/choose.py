@@ -41,7 +41,7 @@ def choose_backend(options: Options) -> Choice:
         return Choice("emulator", may_fall_back=backend == "auto")
     if backend == "auto" or backend in _TENSORRT:
         name: Any = installed()[0] if backend == "auto" else backend
-        plugins = tuple(str(Path(plugin).resolve()) for plugin in options.plugins)
+        plugins = options.plugin_paths
         pool = pool_for(TensorRTRunner(name, options.device, plugins), options.workers)
         pool.warm_up(options.workers, spares=1)
         digest = hashlib.sha256(b"".join(Path(plugin).read_bytes() for plugin in plugins))

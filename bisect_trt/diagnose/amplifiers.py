@@ -14,13 +14,12 @@ from bisect_trt.diagnose.replay import Replay, groups, with_operands
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import Survey
 from bisect_trt.graph.arrays import rounded
-from bisect_trt.graph.cut import ancestors, downstream
-from bisect_trt.graph.model import FLOAT, LOW_TYPES, Graph, Node
+from bisect_trt.graph.cut import downstream
+from bisect_trt.graph.model import FLOAT, FLOAT_TYPES, Graph, Node
 from bisect_trt.graph.ops import MOVES, QUANTIZERS, STEPS, is_random, is_step
 
 # A node amplifies error if it makes that of its operands this many times larger.
 AMPLIFICATION = 8
-_FLOATS = {FLOAT, TensorProto.DOUBLE, *LOW_TYPES}
 
 
 def find_own_errors(subject: Subject) -> dict[str, float]:
@@ -54,7 +53,6 @@ def find_own_errors(subject: Subject) -> dict[str, float]:
 
 def leaps(graph: Graph, survey: Survey, outputs: Iterable[str], among: Container[str]) -> list[str]:
     """Those of `among` at which a small error, wherever it came from, leaps to one that ruins `outputs`."""
-    sound = {name for name, row in survey.rows.items() if row.emulator_error <= OUTPUT_BOUND}
 
     def is_leap(node: Node) -> bool:
         operands = [survey.rows[name] for name in node.reads if name in survey.rows]
@@ -67,9 +65,7 @@ def leaps(graph: Graph, survey: Survey, outputs: Iterable[str], among: Container
         )
         return before <= OUTPUT_BOUND < after and after > AMPLIFICATION * before
 
-    return [
-        node.name for node in ancestors(graph, outputs, stop=sound) if node.name in among and is_leap(node)
-    ]
+    return [node.name for node in survey.ruined_path(graph, outputs) if node.name in among and is_leap(node)]
 
 
 def choices(subject: Subject, own_errors: Container[str]) -> set[str]:
@@ -78,11 +74,11 @@ def choices(subject: Subject, own_errors: Container[str]) -> set[str]:
     ties = (
         name
         for node in graph.nodes
-        if node.name not in own_errors and any(graph.dtype(name) in _FLOATS for name in node.reads)
+        if node.name not in own_errors and any(graph.dtype(name) in FLOAT_TYPES for name in node.reads)
         for name in node.writes
         if name not in subject.static
     )
-    return {name for name in downstream(graph, ties) if graph.dtype(name) not in _FLOATS}
+    return {name for name in downstream(graph, ties) if graph.dtype(name) not in FLOAT_TYPES}
 
 
 def is_tie(subject: Subject, node: Node) -> bool:

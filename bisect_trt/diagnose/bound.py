@@ -17,6 +17,7 @@ from bisect_trt.diagnose.compare import (
     rms,
 )
 from bisect_trt.result import Mismatch, Tolerance
+from bisect_trt.tensors.dtypes import is_text
 from bisect_trt.tensors.spec import Array, Tensors
 
 # Healthy models in bf16 are off by up to 0.07, and angles that lose their position by 0.17 or more.
@@ -50,7 +51,7 @@ class Bound:
             return None
         name = max(past, key=damage.__getitem__)
         actual, expected = outputs[name], self.expected[name]
-        if actual.shape != expected.shape or expected.dtype.kind in "OSU":
+        if actual.shape != expected.shape or is_text(expected.dtype):
             return None
         own = self.tolerance
         allowed = (
@@ -64,7 +65,7 @@ class Bound:
             return np.inf
         if is_float(expected) and not self.tolerance:
             return distance(actual, expected).size / OUTPUT_BOUND
-        if not self.tolerance or expected.dtype.kind in "OSU":
+        if not self.tolerance or is_text(expected.dtype):
             # One wrong integer is past the bound, but a cure has to show though a few near ties still flip.
             share = distance(actual, expected).error
             return share and 1 + (TIES_ONLY - 1) * share / _TIES

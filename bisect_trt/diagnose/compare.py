@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.result import Element, Mismatch
+from bisect_trt.tensors.dtypes import is_text
 from bisect_trt.tensors.spec import Array
 
 # A value this large stands for infinity, as in an attention mask. It would drown every other in a norm.
@@ -47,7 +48,7 @@ def rms(values: Array) -> float:
 
 def magnitudes(array: Array) -> tuple[float, float]:
     """The smallest and largest size of a finite, non-zero element, or zeros."""
-    if array.dtype.kind in "OSU" or not array.size:
+    if is_text(array.dtype) or not array.size:
         return 0.0, 0.0
     sizes = np.abs(as_numbers(array))
     smallest, largest = float(sizes.min()), float(sizes.max())
@@ -66,11 +67,7 @@ def distance(actual: Array | None, expected: Array) -> Distance:
         differing = np.count_nonzero(actual != expected)
         if not differing:
             return Distance(0, 0, 0)
-        gap = (
-            math.inf
-            if expected.dtype.kind in "OSU"
-            else np.abs(as_numbers(actual) - as_numbers(expected)).max()
-        )
+        gap = math.inf if is_text(expected.dtype) else np.abs(as_numbers(actual) - as_numbers(expected)).max()
         return Distance(float(differing / expected.size), 4, float(gap))
     wanted = as_numbers(expected)
     sizes, errors = np.abs(wanted), np.abs(as_numbers(actual) - wanted)

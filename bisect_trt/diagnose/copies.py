@@ -10,6 +10,7 @@ from bisect_trt.backends.engine import Engine
 from bisect_trt.diagnose.judge import Deviation, judge
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.cut import ancestors, parents, rings, sinks
+from bisect_trt.grouping import grouped
 from bisect_trt.tensors.spec import Tensors
 
 # The longest path through a normalisation that is spelled out in nodes.
@@ -26,10 +27,8 @@ def read_other_copies(
     fused = {name for ring in around for node in ring for name in graph.node(node).writes}.difference(wrong)
     further_up = {name: array for name, array in returned.items() if name not in fused}
     judgement = judge(subject, further_up, wrong)
-    by_operator: dict[str, list[str]] = {}
-    for name in wrong:
-        if judgement.excess.get(name, 2) <= 1:
-            by_operator.setdefault(graph.producer[name].op, []).append(name)
+    cleared = (name for name in wrong if judgement.excess.get(name, 2) <= 1)
+    by_operator = grouped(cleared, lambda name: graph.producer[name].op)
     return {
         name
         for names in by_operator.values()

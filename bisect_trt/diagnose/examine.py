@@ -16,7 +16,7 @@ from bisect_trt.diagnose.marked import Inside, look_inside
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.survey import Survey, take_survey
 from bisect_trt.graph.arrays import as_type
-from bisect_trt.tensors.spec import Tensors
+from bisect_trt.tensors.spec import Array, Tensors
 
 # Some faults come and go, so an engine that is quick to build is built again until one of these runs out.
 _REPEATS = 8
@@ -37,8 +37,16 @@ class Examination:
     inspected: Run = field(default_factory=Run)
 
     @cached_property
+    def damage(self) -> Array:
+        return self.bound.damage(self.run.outputs)
+
+    @cached_property
+    def emulated_damage(self) -> Array:
+        return self.bound.damage(self.survey.outputs)
+
+    @property
     def is_damaged(self) -> bool:
-        return bool((self.bound.damage(self.run.outputs) > 1).any())
+        return bool((self.damage > 1).any())
 
     @property
     def is_misshapen(self) -> bool:
@@ -97,9 +105,9 @@ def examine_observed(subject: Subject, bound: Bound, observed: Tensors) -> Exami
         # Whatever saved them may have changed their width, but not floats into integers.
         array, binding = observed[name], marked.build.graph.types[name].numpy
         returned[name] = as_type(array, binding) if is_float(array) == (binding.kind in "fV") else array
-    run = Run(subject.expected | {name: returned[name] for name in subject.graph.outputs if name in returned})
+    outputs = {name: returned[name] for name in subject.graph.outputs if name in returned}
+    run = Run(subject.expected | outputs)
     inside = Inside()
     if set(seen) - set(subject.graph.outputs):
         inside.add(marked, returned, seen)
-    outputs = {name: returned[name] for name in subject.graph.outputs if name in returned}
     return Examination(subject, bound, take_survey(subject), run, judge(subject, outputs).deviations, inside)

@@ -20,11 +20,12 @@ from bisect_trt.diagnose.subject import Subject
 from bisect_trt.diagnose.yardstick import Yardstick
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import widen
-from bisect_trt.graph.cut import ancestors, downstream
+from bisect_trt.graph.cut import ancestors, downstream, heirs
 from bisect_trt.graph.formats import format_of
 from bisect_trt.graph.model import Graph, all_nodes
 from bisect_trt.graph.ops import is_step, random_tensors, shape_operands
 from bisect_trt.result import Cause, Mismatch
+from bisect_trt.tensors.dtypes import is_text
 from bisect_trt.tensors.spec import Array, Tensors
 
 # Noise is drawn in rounds, and only for tensors that are still suspect.
@@ -120,9 +121,7 @@ class _Judge:
         held = self._subject.reference.held
         read = (name for name in self._given if name in self._graph.consumers)
         off = [name for name in read if not np.array_equal(self._given[name], held.get(name, ()))]
-        moved = downstream(
-            self._graph, [out for name in off for node in self._graph.consumers[name] for out in node.writes]
-        )
+        moved = heirs(self._graph, off)
         known = self._subject.reference.fetch([name for name in names if name not in moved])
         return known | self._replay([name for name in names if name in moved], widen)
 
@@ -146,7 +145,7 @@ class _Judge:
             self._found[name] = Deviation(name, "wrong_type", actual, as_type(expected, binding))
         elif np.array_equal(actual, expected):
             self._excess[name] = 0
-        elif expected.dtype.kind not in "OSU":
+        elif not is_text(expected.dtype):
             is_quantity = self._subject.graph.producer[name].op == "Cast" and expected.dtype.kind != "b"
             self._suspects[name] = Yardstick(expected, format_of(self._graph.dtype(name)), is_quantity)
             self._acquit([name])

@@ -59,7 +59,10 @@ class Keeping:
         self.amplifiers = {name for name in harmful if own.get(name, 0) > amplified and is_low}
         # In fp32 no one node rounds enough to be measured alone.
         self._may_leap = self.amplifiers if is_low else harmful & own.keys()
-        self.seeds = self.amplifiers.union(self._leaps_keeping((), damage)) or set(
+        self._leaping = self._leaps_keeping((), damage)
+        # The damage is more than error building up, whatever keeping nodes does to it.
+        self.is_certain = self._is_past_doubt(damage) or bool(self._leaping)
+        self.seeds = self.amplifiers.union(self._leaping) or set(
             sorted(own, key=lambda name: (name not in harmful, -own[name]))[:1]
         )
         # TensorRT rounds otherwise than the emulator and is slow to ask, so it gets half the user's bound.
@@ -71,17 +74,13 @@ class Keeping:
             chosen = choices(subject, own)
             self._good[[name in chosen for name in bound.expected]] = TIES_ONLY
 
-    def is_fault(self, nodes: Collection[str], left: Array) -> bool:
-        """Whether the damage that is `left` with `nodes` in fp32 is more than error building up."""
-        return self._is_past_doubt(left) or bool(self._leaps_keeping(nodes, left))
-
     @cached_property
     def nearby(self) -> tuple[str, ...]:
         """Few nodes near the seeds that cut the damage as far as those can. There may be none."""
         trimmer = self._near_trimmer
         nodes = self._likeliest_spare_first(trimmer.nodes)
-        if len(nodes) > _MANY_NODES and (leaping := self._leaps_keeping((), self.damage)):
-            self._engine.tracker.news(f"the error first leaps at {leaping[0]}")
+        if len(nodes) > _MANY_NODES and self._leaping:
+            self._engine.tracker.news(f"the error first leaps at {self._leaping[0]}")
         try:
             # Trying each of many amplifiers takes long, and only the cure has to wait for that.
             if len(self.amplifiers.intersection(nodes)) > _MANY_NODES:
@@ -123,7 +122,8 @@ class Keeping:
             for each in neighbourhoods(self.subject, self._survey, self.seeds)
             if each.radius > REACH
         )
-        if self.is_fault(everything, least := self._damage_keeping(everything)):
+        least = self._damage_keeping(everything)
+        if self._is_past_doubt(least) or self._leaps_keeping(everything, least):
             return None
         tried = ((nodes, self._damage_keeping(nodes)) for nodes in wider)
         # What is left must be about as little as can be had, or luck would pick the set.
@@ -175,7 +175,7 @@ class Keeping:
         """It holds no nodes if `keep`, which leaves the damage `best`, does not help enough."""
         damage = self.damage
         is_halved, is_within = (best <= damage / 2) & (best < np.inf), best <= 1
-        cured = (damage > 1) & (is_halved | (is_within & self.is_fault((), damage)))
+        cured = (damage > 1) & (is_halved | (is_within & self.is_certain))
         # What was cured has to stay about as good, and the rest must not get worse.
         near_best = np.minimum(1.5 * best, np.where(is_within, 1, np.inf))
         limits = np.where(cured, near_best, np.maximum(np.where(damage > 1, 1.5 * damage, 1), best))

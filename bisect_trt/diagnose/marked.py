@@ -11,7 +11,7 @@ from bisect_trt.diagnose.delta import in_parallel
 from bisect_trt.diagnose.judge import Deviation, judge
 from bisect_trt.diagnose.replay import groups, with_operands
 from bisect_trt.diagnose.subject import Subject
-from bisect_trt.graph.cut import downstream
+from bisect_trt.graph.cut import heirs
 from bisect_trt.tensors.spec import Tensors
 
 # A group that does not build is split this many times at most.
@@ -39,10 +39,9 @@ class Inside:
             excused = read_other_copies(subject, returned, judgement.deviations, engine)
         # What is computed from a misshapen tensor cannot be replayed from it, so it only inherits the fault.
         misshapen = [found.tensor for found in judgement.deviations if found.cause == "wrong_shape"]
-        readers = (node for name in misshapen for node in subject.graph.consumers.get(name, ()))
-        heirs = downstream(subject.graph, [name for node in readers for name in node.writes])
+        blameless = excused | heirs(subject.graph, misshapen)
         for deviation in judgement.deviations:
-            if deviation.tensor not in heirs and deviation.tensor not in excused:
+            if deviation.tensor not in blameless:
                 self.deviations.append(deviation)
                 self.marks[deviation.tensor] = list(returned)
         self.excess |= judgement.excess | dict.fromkeys(excused, 1.0)

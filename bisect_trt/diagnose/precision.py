@@ -7,6 +7,7 @@ import numpy as np
 from bisect_trt.diagnose.causes import Loss, built_up, name_loss
 from bisect_trt.diagnose.keeping import Keeping
 from bisect_trt.diagnose.neighbourhoods import connected, with_followers
+from bisect_trt.grouping import grouped
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class PrecisionFaults:
 def find_precision_faults(keeping: Keeping) -> PrecisionFaults | None:
     """None means that no one node is at fault."""
     subject, own_errors, amplifiers = keeping.subject, keeping.own_errors, keeping.amplifiers
-    is_certain = bool(own_errors) and keeping.is_fault((), keeping.damage)
+    is_certain = bool(own_errors) and keeping.is_certain
     if not (is_certain or (amplifiers and keeping.nearby)):
         return None
     graph, needed = subject.graph, keeping.nearby
@@ -36,9 +37,7 @@ def find_precision_faults(keeping: Keeping) -> PrecisionFaults | None:
 
 def _harmful(losses: list[Loss], keeping: Keeping) -> list[Loss]:
     """A cure also takes in nodes that only add to the error a little, and those are no fault."""
-    kinds: dict[tuple[str, str], list[Loss]] = {}
-    for loss in losses:
-        kinds.setdefault((loss.cause, keeping.subject.graph.node(loss.source).op), []).append(loss)
+    kinds = grouped(losses, lambda loss: (loss.cause, keeping.subject.graph.node(loss.source).op))
 
     def is_harmful(alike: list[Loss]) -> bool:
         nodes = {name for loss in alike for name in loss.nodes}

@@ -17,6 +17,7 @@ from bisect_trt.graph.formats import FP32, Format
 from bisect_trt.graph.model import Graph, Node, TensorType, all_nodes
 from bisect_trt.graph.ops import shape_operands, shaped_by_values, static_tensors
 from bisect_trt.settings import Settings
+from bisect_trt.tensors.dtypes import is_text
 from bisect_trt.tensors.spec import Array, Tensors
 
 # Past this, reference values are computed again when they are needed.
@@ -121,7 +122,7 @@ class Subject:
     def may_hold(self, name: str, array: Array) -> bool:
         """Whether a right engine could give the tensor this form. A near tie can change a length."""
         kind = self.graph.types[name]
-        if (array.dtype.kind in "OSU") != (kind.numpy.kind in "OSU"):
+        if is_text(array.dtype) != is_text(kind.numpy):
             return False
         return array.shape == kind.shape or (
             array.ndim == len(kind.shape or ()) and name in self._shaped_by_values

@@ -1,12 +1,16 @@
 """Every tensor's range in the reference, and its error on the emulator."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from bisect_trt.backends.emulator import emulate
 from bisect_trt.backends.reference import Program, ReferenceFailure
+from bisect_trt.diagnose.bound import OUTPUT_BOUND
 from bisect_trt.diagnose.compare import distance, magnitudes
 from bisect_trt.diagnose.subject import Subject
+from bisect_trt.graph.cut import ancestors
+from bisect_trt.graph.model import Graph, Node
 from bisect_trt.result import TensorRow
 from bisect_trt.tensors.spec import Array, Tensors
 
@@ -16,6 +20,11 @@ class Survey:
     rows: dict[str, TensorRow]
     # The emulator's. One is missing where rounding keeps it from being computed, as a rounded index can.
     outputs: Tensors
+
+    def ruined_path(self, graph: Graph, outputs: Iterable[str]) -> list[Node]:
+        """The nodes from which an error past the bound reaches `outputs`, without being absorbed."""
+        sound = {name for name, row in self.rows.items() if row.emulator_error <= OUTPUT_BOUND}
+        return ancestors(graph, outputs, stop=sound)
 
 
 def take_survey(subject: Subject) -> Survey:

@@ -6,6 +6,7 @@ from bisect_trt.backends.engine import Engine
 from bisect_trt.diagnose.delta import drop_all_spare, first, sweep
 from bisect_trt.diagnose.neighbourhoods import adjacent, connected
 from bisect_trt.graph.model import Graph
+from bisect_trt.grouping import grouped
 from bisect_trt.tensors.spec import Array
 
 _RUNS = 32
@@ -46,9 +47,8 @@ class Trimmer:
 
     def by_pattern(self) -> None:
         """Layers repeat, so all clusters of one pattern are tried together, and only the first in detail."""
-        patterns: dict[Group, list[Group]] = {}
-        for cluster in connected(self._graph, self.nodes):
-            patterns.setdefault(tuple(self._graph.node(name).op for name in cluster), []).append(cluster)
+        graph = self._graph
+        patterns = grouped(connected(graph, self.nodes), lambda names: tuple(graph.node(n).op for n in names))
         self._drop(sweep, [sum(clusters, ()) for clusters in patterns.values()])
         for clusters in patterns.values():
             for cluster in clusters:

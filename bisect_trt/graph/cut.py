@@ -30,6 +30,12 @@ def downstream(graph: Graph, tensors: Iterable[str], stop: Container[str] = ()) 
     return reached
 
 
+def heirs(graph: Graph, tensors: Iterable[str]) -> set[str]:
+    """All that is computed from `tensors`."""
+    readers = (node for name in tensors for node in graph.consumers.get(name, ()))
+    return downstream(graph, [name for node in readers for name in node.writes])
+
+
 def parents(graph: Graph, node: Node) -> list[Node]:
     return [graph.producer[name] for name in node.reads if name in graph.producer]
 

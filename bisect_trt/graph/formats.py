@@ -39,3 +39,7 @@ TF32_UNIT = 2**-11
 
 def format_of(dtype: int) -> Format:
     return FP16 if dtype == FLOAT16 else BF16 if dtype == BFLOAT16 else FP32
+
+
+def format_named(precision: str | None) -> Format:
+    return FP16 if precision == FP16.name else BF16 if precision == BF16.name else FP32

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import onnx
-import onnx.version_converter
 
 from bisect_trt.graph.convert import all_graphs, tensor_type
 from bisect_trt.graph.export import to_skeleton, value_info

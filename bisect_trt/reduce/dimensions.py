@@ -59,11 +59,11 @@ def _sizes(graph: Graph) -> list[int]:
 
 def _capped(subject: Subject, caps: Caps, best: Subject) -> Subject | None:
     refitted = refit(subject, subject.graph.nodes, caps, {})
-    if not refitted or _data_size(refitted[0]) >= _data_size(best.graph):
+    if not refitted or _data_size(refitted[0]) >= (to_beat := _data_size(best.graph)):
         return None
     candidate = variant(subject, *refitted)
     # Only the reference knows every shape.
-    if not candidate or _data_size(candidate.graph) >= _data_size(best.graph):
+    if not candidate or _data_size(candidate.graph) >= to_beat:
         return None
     return candidate if _broadcast_axes(candidate.graph) <= _broadcast_axes(subject.graph) else None
 

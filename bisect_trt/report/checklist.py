@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bisect_trt.errors import BisectError
+from bisect_trt.grouping import grouped
 from bisect_trt.report import layout, wording
 from bisect_trt.report.messages import scrubbed
 from bisect_trt.report.text import code_span, count, number
@@ -64,9 +65,7 @@ def _items(outcome: Result | BisectError) -> Iterator[tuple[str, str]]:
         return
     setup = f" in {outcome.precision} {wording.where(outcome)}"
     setup += ", stopped early: " if outcome.stopped else ": "
-    by_heading: dict[str, list[Finding]] = {}
-    for finding in outcome.findings:
-        by_heading.setdefault(_heading(outcome, finding), []).append(finding)
+    by_heading = grouped(outcome.findings, lambda finding: _heading(outcome, finding))
     for heading, (first, *others) in by_heading.items():
         more = f"; {count(len(others), 'more finding')} of this class" if others else ""
         yield heading, setup + _describe(outcome, first) + more

@@ -1,11 +1,11 @@
 """The tensors that come near the end of the format's range."""
 
-from bisect_trt.graph.formats import BF16, FP16, FP32, Format
+from bisect_trt.graph.formats import FP32, Format, format_named
 from bisect_trt.result import Result, TensorRow
 
 
 def format_used(result: Result) -> Format:
-    return {"fp16": FP16, "bf16": BF16}.get(result.precision, FP32)
+    return format_named(result.precision)
 
 
 def is_bound_by_format(result: Result, row: TensorRow) -> bool:

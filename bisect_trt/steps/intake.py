@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 from bisect_trt.backends.engine import Engine
@@ -18,7 +18,7 @@ from bisect_trt.diagnose.subject import Reference, Subject, Target
 from bisect_trt.errors import InputError
 from bisect_trt.graph.cast import BF16_OPSET, own_low_type, pinned_to_fp32, widen, with_opset_for
 from bisect_trt.graph.cut import downstream
-from bisect_trt.graph.formats import BF16, FP16, FP32, format_of
+from bisect_trt.graph.formats import BF16, FP32, format_named, format_of
 from bisect_trt.graph.from_torch import export_module
 from bisect_trt.graph.load import Model, load_model
 from bisect_trt.graph.model import Graph
@@ -49,7 +49,7 @@ class Intake:
     inputs_made_up: bool
     is_from_torch: bool
 
-    @property
+    @cached_property
     def unobserved(self) -> list[str]:
         """The outputs that the saved tensors lack."""
         return [name for name in self.model.graph.outputs if any(name not in seen for seen in self.observed)]
@@ -64,7 +64,7 @@ class Intake:
             graph = with_originals(graph, self.original.graph)
         if own and precision in ("fp32", "tf32"):
             graph, own = replace(widen(graph), declared={}), None
-        held = {"fp16": FP16, "bf16": BF16}.get((own_name if own else precision) or "", FP32)
+        held = format_named(own_name if own else precision)
         is_weak = not own and not self.options.strongly_typed and self.engine.can_type_weakly
         if held is not FP32 and not own:
             if held is BF16:
@@ -81,7 +81,7 @@ class Intake:
             tf32=held is not FP32 or precision == "tf32",
             optimization_level=self.options.optimization_level,
             workspace_mib=self.options.workspace,
-            plugins=tuple(str(Path(plugin).resolve()) for plugin in self.options.plugins),
+            plugins=self.options.plugin_paths,
             device=self.options.device,
         )
         keep = frozenset(name for pattern in self.options.keep_fp32 for name in _matching(graph, pattern))

@@ -19,6 +19,7 @@ from bisect_trt.settings import Precision
 from bisect_trt.steps import suspects
 from bisect_trt.steps.intake import Intake
 from bisect_trt.steps.suspects import Suspect
+from bisect_trt.tensors.dtypes import is_text
 from bisect_trt.tensors.spec import Tensors
 
 
@@ -101,7 +102,7 @@ def _locate(intake: Intake, located: Located) -> Located:
     if loss := first_nonfinite(subject):
         if subject.target.is_typed and not intake.original:
             return replace(located, suspects=found + list(suspects.imprecise(examination, [loss], {})))
-        floats = (array for array in examination.bound.expected.values() if array.dtype.kind not in "OSU")
+        floats = (array for array in examination.bound.expected.values() if not is_text(array.dtype))
         if not any(np.isfinite(array).any() for array in floats):
             raise InputError(
                 f"Even in fp32 the model gives only inf or NaN, starting at node {loss.source!r}."
@@ -117,7 +118,7 @@ def _locate(intake: Intake, located: Located) -> Located:
 def _precision_faults(intake: Intake, examination: Examination) -> PrecisionFaults | None:
     """The engine's outputs decide whether there is a fault, and the emulator decides its kind."""
     subject, bound, engine = examination.subject, examination.bound, intake.engine
-    actual, emulated = bound.damage(examination.run.outputs), bound.damage(examination.survey.outputs)
+    actual, emulated = examination.damage, examination.emulated_damage
     if intake.observed and _is_reshaped_by_a_tie(intake, examination):
         return None
     if ((actual > 1) & (emulated > 1)).any():

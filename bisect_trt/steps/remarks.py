@@ -12,7 +12,6 @@ from bisect_trt.diagnose.keeping import Keeping
 from bisect_trt.diagnose.survey import emulated_outputs
 from bisect_trt.diagnose.yardstick import MARGIN
 from bisect_trt.graph.cast import left_in_fp32
-from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.formats import FP32, TF32_UNIT
 from bisect_trt.graph.ops import is_random
 from bisect_trt.result import Cure, OutputRow, TensorRow
@@ -113,7 +112,7 @@ def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
         yield f"Even in fp32, {_few(spoiled)} holds inf or NaN. Those elements were not judged."
     if examination.is_miscompiled or not bound.expected:
         return
-    emulated, actual = bound.damage(examination.survey.outputs), bound.damage(examination.run.outputs)
+    emulated, actual = examination.emulated_damage, examination.damage
     if ((emulated > 1) & (actual <= 1)).any() and not is_faulty:
         where = _harmful_overflow(examination, bound.past(emulated))
         yield f"Risk: rounding after every node spoils the outputs, so another engine may be wrong.{where}"
@@ -132,8 +131,7 @@ def notes(examination: Examination, is_faulty: bool) -> Iterator[str]:
 def _harmful_overflow(examination: Examination, outputs: Sequence[str]) -> str:
     """The first overflow whose error is not absorbed on its way to `outputs`, as an attention mask's is."""
     rows, held = examination.survey.rows, examination.subject.target.format
-    sound = {name for name, row in rows.items() if row.emulator_error <= OUTPUT_BOUND}
-    for node in ancestors(examination.subject.graph, outputs, stop=sound):
+    for node in examination.survey.ruined_path(examination.subject.graph, outputs):
         largest = max((rows[name].max_abs for name in node.writes if name in rows), default=0)
         if largest > held.largest:
             return f" {node.name!r} reaches {largest:.3g}, past {held.name}'s range."

@@ -1,8 +1,8 @@
 """Step 5: from what an examination showed to the faults that are to be reduced."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 from bisect_trt.backends.protocol import Failure
 from bisect_trt.diagnose.bound import OUTPUT_BOUND
@@ -11,10 +11,9 @@ from bisect_trt.diagnose.examine import Examination
 from bisect_trt.diagnose.judge import Deviation
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.cut import ancestors, between, downstream
+from bisect_trt.grouping import grouped
 from bisect_trt.reduce.faults import Fault, LostPrecision, NoResult, WrongTensor, without_names
 from bisect_trt.result import Finding
-
-Member = TypeVar("Member")
 
 # A reproducer's error stays this many times what rounding allows, if the model's was twice that.
 _PLAIN_TO_SEE = 3
@@ -58,7 +57,8 @@ def located(examination: Examination) -> Iterator[Suspect]:
     subject, inside = examination.subject, examination.inside
     graph = subject.graph
     wrong_outputs = {deviation.tensor for deviation in examination.deviations}
-    for deviation, *others in _grouped(inside.deviations, lambda d: (graph.producer[d.tensor].op, d.cause)):
+    alike = grouped(inside.deviations, lambda d: (graph.producer[d.tensor].op, d.cause))
+    for deviation, *others in alike.values():
         tensor, node = deviation.tensor, graph.producer[deviation.tensor]
         repeats = dict.fromkeys(graph.producer[other.tensor].name for other in others)
         reaches_output = not wrong_outputs.isdisjoint(downstream(graph, [tensor]))
@@ -89,7 +89,7 @@ def imprecise(
     def pattern(loss: Loss) -> tuple[str, ...]:
         return loss.cause, graph.node(loss.source).op, graph.node(loss.symptom).op
 
-    for loss, *others in _grouped(losses, pattern):
+    for loss, *others in grouped(losses, pattern).values():
         source, symptom = graph.node(loss.source), graph.node(loss.symptom)
         finding = Finding(
             "precision", loss.cause, source.name, source.op, source.writes[0], symptom.name, loss.explanation
@@ -149,10 +149,3 @@ def _wrong(
     return WrongTensor(
         tensors=tensors, cause=deviation.cause, margin=margin, nodes=nodes, near=near, marks=marks
     )
-
-
-def _grouped(members: Sequence[Member], key: Callable[[Member], object]) -> list[list[Member]]:
-    groups: dict[object, list[Member]] = {}
-    for member in members:
-        groups.setdefault(key(member), []).append(member)
-    return list(groups.values())
