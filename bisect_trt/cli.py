@@ -13,7 +13,7 @@ import typer
 from bisect_trt.errors import BisectError, InputError
 from bisect_trt.settings import Precision
 from bisect_trt.status import BAD_INPUT, as_error, exit_status
-from bisect_trt.streams import guard_streams, tell
+from bisect_trt.streams import claim_stdout, guard_streams, tell
 
 _EXAMPLES = """\b
 Examples:
@@ -143,15 +143,23 @@ def command(
 ) -> int:
     """Find out whether a TensorRT engine is wrong, at which node, why, and how to fix it."""
     flags = dict(locals())
-    from bisect_trt.command import Command
-    from bisect_trt.options import Options
-    from bisect_trt.tensors.made_up import parse_shape
+    from bisect_trt.backends.choose import choose_backend
+    from bisect_trt.backends.pool import close_workers
+    from bisect_trt.options import Options, parse_shape
 
     precision, *others = [name for name in get_args(Precision) if flags[name]] or [None]
     if others:
         raise InputError(f"Choose one precision, not both --{precision} and --{others[0]}.")
     options = Options.among(flags | {"precision": precision, "shapes": dict(map(parse_shape, shape or []))})
-    return Command(models, inputs or [], out, as_json, options).execute()
+    stdout = claim_stdout()
+    try:
+        # The workers start here, and load while the rest is imported. Each run finds them waiting.
+        choose_backend(options)
+        from bisect_trt.command import Command
+
+        return Command(models, inputs or [], out, as_json, options).execute(stdout)
+    finally:
+        close_workers()
 
 
 def main() -> None:

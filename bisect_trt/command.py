@@ -11,15 +11,19 @@ from typing import TextIO
 from rich.console import Console
 
 from bisect_trt.api import run
-from bisect_trt.backends.choose import choose_backend
-from bisect_trt.backends.pool import close_workers
 from bisect_trt.batch import check_in_turn
 from bisect_trt.errors import InputError
 from bisect_trt.options import Options
+from bisect_trt.parallel import in_background
 from bisect_trt.report import layout
+from bisect_trt.report.checklist import render_checklist
+from bisect_trt.report.folder import check_folder, save_checklist
+from bisect_trt.report.record import outcomes_json, result_json
+from bisect_trt.report.templating import compile_templates
+from bisect_trt.report.terminal import print_summary
 from bisect_trt.result import Result
 from bisect_trt.status import exit_status
-from bisect_trt.streams import claim_stdout, tell
+from bisect_trt.streams import tell
 
 
 @dataclass(frozen=True)
@@ -30,21 +34,14 @@ class Command:
     as_json: bool
     options: Options
 
-    def execute(self) -> int:
+    def execute(self, stdout: TextIO) -> int:
         if len(self.models) > 1 and len(self.inputs) not in (0, 1, len(self.models)):
             raise InputError(f"For {len(self.models)} models, give --inputs once for all, or once for each.")
-        stdout = claim_stdout()
-        try:
-            # The workers start here, and load while the reports are imported. Each run finds them waiting.
-            choose_backend(self.options)
-            return self._check_several(stdout) if len(self.models) > 1 else self._check_one(stdout)
-        finally:
-            close_workers()
+        # Saving would otherwise do this once everything else has ended.
+        in_background(compile_templates)
+        return self._check_several(stdout) if len(self.models) > 1 else self._check_one(stdout)
 
     def _check_one(self, stdout: TextIO) -> int:
-        from bisect_trt.report.record import result_json
-        from bisect_trt.report.terminal import print_summary
-
         folder = self.out or Path(f"bisect-{self.models[0].stem}")
         result = self._check(self.models[0], self.inputs, folder)
         if self.as_json:
@@ -54,10 +51,6 @@ class Command:
         return exit_status(result)
 
     def _check_several(self, stdout: TextIO) -> int:
-        from bisect_trt.report.checklist import render_checklist
-        from bisect_trt.report.folder import check_folder, save_checklist
-        from bisect_trt.report.record import outcomes_json
-
         top = self.out or Path("bisect-models")
         check_folder(top, [*self.models, *self.inputs])
         labels = list(map(str, self.models))
@@ -73,8 +66,6 @@ class Command:
         return exit_status(*outcomes)
 
     def _check(self, model: Path, inputs: Sequence[Path], folder: Path) -> Result:
-        from bisect_trt.report.folder import check_folder
-
         inputs = [_for_model(path, model) for path in inputs]
         reference, observed = (
             path and _for_model(path, model) for path in (self.options.reference, self.options.observed)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -11,10 +12,12 @@ from typing import Any, get_args
 from bisect_trt.errors import InputError
 from bisect_trt.progress import Listener
 from bisect_trt.settings import Precision
+from bisect_trt.tensors.refusal import quoted
 
 # More workers than this rarely have a probe to run, and each holds a CUDA context.
 _DEFAULT_JOBS = 8
 _MOST_JOBS = 256
+_SIZES = re.compile(r"(\d{1,18}(\s*[x,]\s*\d{1,18})*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -92,3 +95,12 @@ class Options:
             span = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:.0f}"
             noun = "a whole number" if kind is int else "a number"
             raise InputError(f"{name.replace('_', '-')} must be {noun} {span}, not {value!r}.")
+
+
+def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    """Reads `name:1x3x224x224` or `name:[1,3,224,224]`. The name may hold colons."""
+    name, _, shape = text.rpartition(":")
+    sizes = shape.strip().removeprefix("[").removesuffix("]").strip()
+    if not name or not shape.strip() or not _SIZES.fullmatch(sizes):
+        raise InputError(f"--shape {quoted(text)} is not like name:1x3x224x224 or name:[1,3,224,224]")
+    return name, tuple(int(size) for size in re.findall(r"\d+", sizes))

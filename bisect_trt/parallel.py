@@ -66,12 +66,15 @@ class Foresight(Generic[Item, Found]):
         self._work = work
         self._started: dict[Item, tuple[Guesses, Future[Found]]] = {}
         self._changing = threading.Lock()
+        # What one guess foresees may be right even if that guess is wrong, so it is not abandoned with it.
+        self._context = copy_context()
 
     def start(self, likely: Item) -> None:
         with self._changing:
             if likely not in self._started:
                 guess = Guesses()
-                self._started[likely] = guess, guess.start(partial(self._work, likely))
+                future = self._context.run(guess.start, partial(self._work, likely))
+                self._started[likely] = guess, future
 
     def result(self, item: Item) -> Found:
         with self._changing:

@@ -26,7 +26,7 @@ from bisect_trt.backends.choose import Choice
 from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.pool import Pool
 from bisect_trt.backends.protocol import Failure, Job, Run
-from bisect_trt.backends.tensorrt import build_error
+from bisect_trt.backends.tensorrt.build import build_error
 from bisect_trt.diagnose.subject import Subject
 from bisect_trt.graph.export import to_model
 from bisect_trt.graph.model import LOW_TYPES

@@ -71,3 +71,12 @@ def test_foreseen_work_is_done_once_and_a_wrong_guess_is_dropped():
     asked.set()
     assert dropped.wait(30)
     assert sorted(calls) == ["right", "unforeseen", "wrong"]
+
+
+def test_what_a_wrong_guess_foresaw_can_still_be_used():
+    go_on = threading.Event()
+    foresight = Foresight(lambda item: go_on.wait(30) and not is_abandoned() and item)
+    with Guesses() as guesses:
+        guesses.start(lambda: foresight.start("right")).result()
+    go_on.set()
+    assert foresight.result("right") == "right"

@@ -26,8 +26,13 @@ from bisect_trt.settings import Runtime
 _START_SECONDS = 300
 # Nothing tells the pool that a worker has started.
 _POLL_SECONDS = 0.02
-# Workers are many and their own arithmetic is light, so each keeps to one thread of it.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+_ENVIRONMENT = {
+    # Workers are many and their own arithmetic is light, so each keeps to one thread of it.
+    "OPENBLAS_NUM_THREADS": "1",
+    # TensorRT takes 64 MiB for each build. If glibc gave that back, page faults would double a small build.
+    "MALLOC_MMAP_THRESHOLD_": str(96 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 
 
 class Stopped(Exception):

@@ -1,19 +1,22 @@
-"""What passes between the main process and a worker. Importing onnx here would slow every worker's start."""
+"""What passes between the main process and a worker. Importing numpy here would slow each worker's start."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from bisect_trt.settings import Runtime, Settings
-from bisect_trt.tensors.spec import Tensors
 
 if TYPE_CHECKING:
     import onnx
+
+    from bisect_trt.tensors.spec import Tensors
 
 
 class Backend(Protocol):
     """Another runtime to test in TensorRT's place."""
 
-    def run(self, model: "onnx.ModelProto", feeds: Tensors) -> Tensors:
+    def run(self, model: onnx.ModelProto, feeds: Tensors) -> Tensors:
         """Return every graph output, or raise BuildError."""
 
 
@@ -64,7 +67,7 @@ class Run:
     other_outputs: tuple[Tensors, ...] = ()
 
     @property
-    def executions(self) -> list["Run"]:
+    def executions(self) -> list[Run]:
         return [
             replace(self, outputs=outputs, other_outputs=())
             for outputs in (self.outputs, *self.other_outputs)

@@ -9,7 +9,6 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 
 import cloudpickle
-import numpy as np
 
 from bisect_trt.backends.protocol import Backend, Failure, Job, Run, Runner
 from bisect_trt.errors import BisectError, BuildError, InputError, MachineError
@@ -26,6 +25,7 @@ class BackendRunner:
         return self._runtime
 
     def run(self, job: Job) -> Run:
+        import numpy as np
         import onnx
 
         model = onnx.load_from_string(job.model)

@@ -30,7 +30,7 @@ class Experiments:
     references_agree: bool | None = None
 
 
-def experiment(search: Search, is_miscompile: bool) -> Experiments:
+def experiment(search: Search) -> Experiments:
     subject = search.best
     inner = [name for name in subject.graph.tensors if name not in subject.graph.outputs][:_MOST_MARKS]
 
@@ -52,11 +52,10 @@ def experiment(search: Search, is_miscompile: bool) -> Experiments:
         vanishes_in_fp32=outcomes[len(inner) :] == [set()],
         hiding=tuple(name for name, wrong in marked.items() if wrong == set()),
         cleared=tuple(name for name, wrong in marked.items() if wrong and name not in wrong),
-        references_agree=_references_agree(subject) if is_miscompile else None,
     )
 
 
-def _references_agree(subject: Subject) -> bool | None:
+def references_agree(subject: Subject) -> bool | None:
     graph = widen(subject.graph)
     if (
         sum(graph.type_of(name).size for name in (*graph.inputs, *graph.constants, *graph.producer))

@@ -58,6 +58,10 @@ class Search:
     def best(self) -> Subject:
         return self.steps[-1].subject
 
+    @property
+    def leaves_workers_idle(self) -> bool:
+        return len(self.best.graph.nodes) < self.engine.jobs and not (self.engine.is_emulator or self.fresh)
+
     def scout(self) -> "Search":
         """A copy to run a later pass on. All that it leaves behind is the outcomes of its probes."""
         scout = copy.copy(self)

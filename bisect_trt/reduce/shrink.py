@@ -37,21 +37,28 @@ def start(search: Search, wholes: Sequence[Subject], hints: Sequence[Collection[
     return bool(search.adopt_first("guess", wholes, lambda whole: whole))
 
 
-def shrink(search: Search) -> None:
-    """Run the passes until none finds anything."""
+def shrink(search: Search, on_pause: Callable[[bool], None] = lambda _: None) -> None:
+    """Run the passes until none finds anything.
+
+    `on_pause` is called when the nodes are likely final, and with True when the values are too.
+    """
     # A candidate that was tried before is recalled, so a round that finds nothing costs few probes.
-    while _changes_structure(search) or _changes(search, _CONTENT):
-        pass
+    while True:
+        while _changes_structure(search):
+            pass
+        on_pause(False)
+        if not _changes(search, _CONTENT):
+            return
+        on_pause(True)
 
 
-def settle(search: Search, start_again: Callable[[], bool]) -> Verification:
-    """Verify the best candidate. If the fault turns out to be unsteady, search again with that in mind."""
+def settle(search: Search, verification: Verification, start_again: Callable[[], bool]) -> Verification:
+    """Given the best candidate's verification, search again if the fault turns out to be unsteady."""
 
     def verify_best() -> Verification:
         search.engine.tracker.begin("verify")
         return verify(search, partial(search.trial, search.best))
 
-    verification = verify_best()
     if verification.is_steady:
         return verification
     if not verification.failures:
@@ -87,7 +94,7 @@ def _changes_structure(search: Search) -> bool:
     while passes:
         best = search.best
         with Guesses() as scouts:
-            if len(best.graph.nodes) < search.engine.jobs and not (search.engine.is_emulator or search.fresh):
+            if search.leaves_workers_idle:
                 prepare_for_a_race(search)
                 for later in (_CONTENT, *([step] for step in _STRUCTURE if step is not passes[0])):
                     scouts.start(partial(_changes, search.scout(), later))

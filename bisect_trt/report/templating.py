@@ -19,6 +19,12 @@ def render_html(template: str, **values: object) -> Markup:
     return Markup(_html_environment().get_template(template).render(values))
 
 
+def compile_templates() -> None:
+    for environment, extension in (_text_environment(), "jinja"), (_html_environment(), "html"):
+        for template in environment.list_templates([extension]):
+            environment.get_template(template)
+
+
 @cache
 def _text_environment() -> jinja2.Environment:
     return jinja2.Environment(

@@ -37,6 +37,7 @@ class Docket:
         self._log = ProbeLog(options.resume)
         self._done: list[Investigation] = []
         self._waiting = list(located.suspects)
+        self._aftereffects: dict[tuple[str, str, frozenset[str]], bool] = {}
         is_hidden = not all(suspect.is_located for suspect in self._waiting)
         if is_hidden and (
             layer := first_wrong_layer(examination.subject, examination.survey, examination.inspected())
@@ -61,8 +62,8 @@ class Docket:
         while self._waiting and len(self._done) < _MOST_REDUCED:
             suspect = self._waiting[0]
             self._engine.expect_probes(self._examination.subject.target.settings)
-            if not self._is_aftereffect(suspect):
-                foresee = partial(self._foresee_if_last, list(self._done), len(self._waiting) == 1)
+            if not self._is_aftereffect(suspect, self._done):
+                foresee = partial(self._foresee_if_last, list(self._done), self._waiting[1:])
                 self._done.append(investigate(suspect, self._engine, self._log, self._anonymize, foresee))
                 if not suspect.is_located and self._done[-1].finding.reproducer:
                     self._engine.tracker.news(self._done[-1].finding.headline)
@@ -94,14 +95,17 @@ class Docket:
         self.reduce_all()
         return True
 
-    def _foresee_if_last(self, earlier: list[Investigation], is_last: bool, likely: Investigation) -> None:
+    def _foresee_if_last(
+        self, earlier: list[Investigation], later: list[Suspect], likely: Investigation
+    ) -> None:
+        done = [*earlier, likely]
         # Two searches for one precision cure would get in each other's way.
-        if is_last and not self._located.precision:
-            self._foresee(_engine_faults([*earlier, likely]))
+        if not self._located.precision and all(self._is_aftereffect(suspect, done) for suspect in later):
+            self._foresee(_engine_faults(done))
 
-    def _is_aftereffect(self, suspect: Suspect) -> bool:
+    def _is_aftereffect(self, suspect: Suspect, done: Sequence[Investigation]) -> bool:
         """Engines compute some tensors twice, so an operand that looks right can pass on an error."""
-        earlier = {done.finding.node for done in self._done if done.finding.verdict == "miscompile"}
+        earlier = frozenset(each.finding.node for each in done if each.finding.verdict == "miscompile")
         if suspect.finding.verdict != "miscompile" or not suspect.is_located or suspect.finding.repeats:
             return False
         whole, fault = suspect.wholes[-1], suspect.faults[0]
@@ -112,9 +116,10 @@ class Docket:
             part = with_nodes(whole, fault, nodes)
             return not part or bool(fault.evidence(part, self._engine.run(part.build)))
 
-        return not first(
-            shows, [[], [name for name in whole.node_names if name not in earlier]], self._engine.jobs
-        )
+        if (key := (suspect.finding.node, suspect.finding.cause, earlier)) not in self._aftereffects:
+            others = [name for name in whole.node_names if name not in earlier]
+            self._aftereffects[key] = not first(shows, [[], others], self._engine.jobs)
+        return self._aftereffects[key]
 
 
 def _engine_faults(investigations: Sequence[Investigation]) -> EngineFaults:

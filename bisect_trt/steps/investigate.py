@@ -8,14 +8,14 @@ from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.pool import Stopped
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.model import Node
-from bisect_trt.parallel import in_background
-from bisect_trt.reduce.experiments import Experiments, experiment
+from bisect_trt.reduce.ending import Ending
+from bisect_trt.reduce.experiments import Experiments
 from bisect_trt.reduce.faults import Evidence
 from bisect_trt.reduce.probes import ProbeLog
 from bisect_trt.reduce.reproducer import Publication, make_reproducer
 from bisect_trt.reduce.search import Search
-from bisect_trt.reduce.shrink import settle, shrink, start
-from bisect_trt.reduce.verify import Verification, verify
+from bisect_trt.reduce.shrink import shrink, start
+from bisect_trt.reduce.verify import Verification
 from bisect_trt.result import Finding
 from bisect_trt.steps.suspects import Suspect
 
@@ -33,8 +33,13 @@ def investigate(
 ) -> Investigation:
     """Ctrl-C and the time limit stop the engine, and leave the best reproducer so far.
 
-    While that is verified, `foresee` may be told the likely outcome, which has no Reproducer yet.
+    Before the end, `foresee` may be told likely outcomes, which have no Reproducer yet.
     """
+
+    def foresee_outcome(likely: Search, found: Experiments) -> None:
+        if evidence := likely.steps[-1].evidence:
+            foresee(Investigation(_placed(suspect, likely, evidence, found), found.hiding, evidence.is_race))
+
     search: Search | None = None
     verification, experiments = Verification(), None
     try:
@@ -42,8 +47,10 @@ def investigate(
         searches = (Search(engine, fault, log) for fault in suspect.faults)
         search = next((search for search in searches if start(search, suspect.wholes, suspect.hints)), None)
         if search:
-            shrink(search)
-            verification, experiments = _conclude(search, suspect, anonymize, foresee)
+            ending = Ending(search, suspect.finding.verdict, foresee_outcome)
+            shrink(search, ending.anticipate)
+            start_again = partial(start, search, suspect.wholes, suspect.hints)
+            verification, experiments = ending.conclude(start_again, anonymize)
     except (Stopped, KeyboardInterrupt):
         engine.stop()
     if not search:
@@ -58,29 +65,6 @@ def investigate(
     finding = replace(finding, verified=verification.failures > 0, reproducer=reproducer)
     is_unsteady = verification.is_race or verification.failures < verification.runs
     return Investigation(finding, experiments.hiding if experiments else (), is_unsteady)
-
-
-def _conclude(
-    search: Search, suspect: Suspect, anonymize: bool, foresee: Callable[[Investigation], None]
-) -> tuple[Verification, Experiments]:
-    verdict, reduced = suspect.finding.verdict, search.scout()
-
-    def experiments(on: Search) -> Experiments:
-        return Experiments() if verdict == "precision" else experiment(on, verdict == "miscompile")
-
-    def look_ahead() -> Experiments:
-        found = experiments(reduced)
-        if evidence := reduced.steps[-1].evidence:
-            foresee(Investigation(_placed(suspect, reduced, evidence, found), found.hiding, evidence.is_race))
-        return found
-
-    # Nearly always the first verification holds, so these need not wait for it.
-    early = in_background(look_ahead)
-    verification = settle(search, partial(start, search, suspect.wholes, suspect.hints))
-    if anonymize:
-        verification = verify(search, partial(Publication(search.best, anonymize).trial, search))
-    has_held = search.best is reduced.best and search.attempts == 1
-    return verification, early.result() if has_held else experiments(search)
 
 
 def _placed(suspect: Suspect, search: Search, evidence: Evidence, experiments: Experiments) -> Finding:

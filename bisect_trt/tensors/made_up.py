@@ -1,21 +1,17 @@
 """Makes up inputs for a model that came without any."""
 
 import math
-import re
 import zlib
 from collections.abc import Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
 
-from bisect_trt.errors import InputError
 from bisect_trt.tensors.axes import Shape, choose_shapes
 from bisect_trt.tensors.dtypes import DType, is_float, is_text
 from bisect_trt.tensors.limits import check_expanded_size
 from bisect_trt.tensors.refusal import located, quoted, refused_as
 from bisect_trt.tensors.spec import Array, InputSpec, Tensors
-
-_SIZES = re.compile(r"(\d{1,18}(\s*[x,]\s*\d{1,18})*)?", re.IGNORECASE)
 
 
 def make_up_feeds(specs: Sequence[InputSpec], shapes: Mapping[str, Sequence[int]]) -> Tensors:
@@ -29,15 +25,6 @@ def make_up_feeds(specs: Sequence[InputSpec], shapes: Mapping[str, Sequence[int]
         with located(f"input {quoted(spec.name)}"), refused_as("cannot be made up"):
             feeds[spec.name] = np.asarray(_values(spec, chosen[spec.name]), dtype=spec.dtype, order="C")
     return feeds
-
-
-def parse_shape(text: str) -> tuple[str, Shape]:
-    """Reads `name:1x3x224x224` or `name:[1,3,224,224]`. The name may hold colons."""
-    name, _, shape = text.rpartition(":")
-    sizes = shape.strip().removeprefix("[").removesuffix("]").strip()
-    if not name or not shape.strip() or not _SIZES.fullmatch(sizes):
-        raise InputError(f"--shape {quoted(text)} is not like name:1x3x224x224 or name:[1,3,224,224]")
-    return name, tuple(int(size) for size in re.findall(r"\d+", sizes))
 
 
 def _values(spec: InputSpec, shape: Shape) -> Array:

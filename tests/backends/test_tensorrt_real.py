@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from bisect_trt.backends.protocol import Job
-from bisect_trt.backends.tensorrt import TensorRTRunner, build_error, inspector, installed
-from bisect_trt.backends.tensorrt.build import build_plan
+from bisect_trt.backends.tensorrt import TensorRTRunner, inspector, installed
+from bisect_trt.backends.tensorrt.build import build_error, build_plan
 from bisect_trt.backends.tensorrt.caches import Caches
 from bisect_trt.backends.tensorrt.library import Library, import_tensorrt
 from bisect_trt.errors import InputError, MachineError, NoGpuError

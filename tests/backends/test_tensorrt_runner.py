@@ -60,9 +60,9 @@ def job(settings=None, feeds=None, **options):
 
 
 def test_importing_loads_nothing_heavy():
-    code = "import sys, bisect_trt.backends.tensorrt as t; t.installed(); print(*sys.modules)"
+    code = "import sys, bisect_trt.cli, bisect_trt.backends.choose as c; c.installed(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"onnx", "ml_dtypes", "tensorrt", "tensorrt_rtx", "cuda.bindings"} & set(modules.split())
+    assert not {"numpy", "onnx", "tensorrt", "tensorrt_rtx", "cuda.bindings"} & set(modules.split())
 
 
 def test_installed_prefers_tensorrt(install):

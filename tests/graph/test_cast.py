@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_trt.backends.tensorrt import build_error, installed
+from bisect_trt.backends.tensorrt import installed
+from bisect_trt.backends.tensorrt.build import build_error
 from tests.graph.models import (
     FLOAT,
     LOW,

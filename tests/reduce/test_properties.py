@@ -29,7 +29,8 @@ def test_a_planted_fault_shrinks_to_its_nodes_whatever_the_jobs(seed):
     needs = random.choice([node.name for node in nodes], 1 + seed % 3, replace=False).tolist()
     fault = Planted(victim, needs)
     precision = ("fp16", "bf16", "fp32")[seed // 2]
-    alone, together = (reduced(case, fault, precision, jobs).findings for jobs in (1, 4))
+    results = [reduced(case, fault, precision, jobs) for jobs in (1, 8)]
+    alone, together = (result.findings for result in results)
     assert [(found.node, set(found.nodes), found.verified) for found in alone] == [
         (victim, {victim, *needs}, True)
     ]
@@ -37,3 +38,5 @@ def test_a_planted_fault_shrinks_to_its_nodes_whatever_the_jobs(seed):
     assert meets_tolerances(reproducer, Emulator()) and breaks_tolerances(reproducer, fault)
     assert reproducer.model == together[0].model
     np.testing.assert_equal(reproducer.inputs, together[0].reproducer.inputs)
+    assert reproducer.vanishes_with == together[0].reproducer.vanishes_with
+    assert results[0].keep_fp32 == results[1].keep_fp32

@@ -3,7 +3,8 @@ import pytest
 from ml_dtypes import bfloat16, int4
 
 from bisect_trt.errors import InputError
-from bisect_trt.tensors.made_up import make_up_feeds, parse_shape
+from bisect_trt.options import parse_shape
+from bisect_trt.tensors.made_up import make_up_feeds
 from bisect_trt.tensors.spec import InputSpec
 
 

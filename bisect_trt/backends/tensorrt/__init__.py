@@ -1,7 +1,6 @@
 """One backend for TensorRT 10, 11 and TensorRT for RTX. Nothing of NVIDIA's is imported until it starts."""
 
-from bisect_trt.backends.tensorrt.build import build_error
 from bisect_trt.backends.tensorrt.library import installed, supports_weak_typing
 from bisect_trt.backends.tensorrt.runner import TensorRTRunner
 
-__all__ = ["TensorRTRunner", "build_error", "installed", "supports_weak_typing"]
+__all__ = ["TensorRTRunner", "installed", "supports_weak_typing"]

@@ -7,9 +7,10 @@ from typing import Any
 from bisect_trt.backends.protocol import Job, Run
 from bisect_trt.backends.tensorrt.bindings import Binding, feed_for
 from bisect_trt.backends.tensorrt.caches import Caches
-from bisect_trt.backends.tensorrt.cuda import UNWRITTEN, CudaError, Gpu, Memory
+from bisect_trt.backends.tensorrt.cuda import CudaError, Gpu
 from bisect_trt.backends.tensorrt.inspector import engine_layers, listen_for_debug_tensors
 from bisect_trt.backends.tensorrt.library import Library
+from bisect_trt.backends.tensorrt.memory import UNWRITTEN, Memory
 from bisect_trt.tensors.spec import Tensors
 
 # A race between kernels shows only now and then. Another execution costs little, and another build a lot.

@@ -7,8 +7,9 @@ from typing import Any
 
 from bisect_trt.backends.protocol import Layer
 from bisect_trt.backends.tensorrt.bindings import Binding
-from bisect_trt.backends.tensorrt.cuda import CudaError, Memory
+from bisect_trt.backends.tensorrt.cuda import CudaError
 from bisect_trt.backends.tensorrt.library import Library
+from bisect_trt.backends.tensorrt.memory import Memory
 from bisect_trt.errors import MachineError
 from bisect_trt.tensors.spec import Tensors
 

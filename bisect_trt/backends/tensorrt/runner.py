@@ -3,12 +3,11 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from importlib import import_module
 
 from bisect_trt.backends.protocol import Failure, Job, Run
-from bisect_trt.backends.tensorrt.build import build_plan
 from bisect_trt.backends.tensorrt.caches import Caches
-from bisect_trt.backends.tensorrt.cuda import CudaError, Gpu, driver_version
-from bisect_trt.backends.tensorrt.execute import ExecutionError, run_plan
+from bisect_trt.backends.tensorrt.cuda import CudaError, Gpu, driver_version, import_driver
 from bisect_trt.backends.tensorrt.library import Library, import_tensorrt, installed
 from bisect_trt.errors import BuildError, GpuMemoryError, MachineError, NoGpuError
 from bisect_trt.settings import Runtime
@@ -36,9 +35,11 @@ class TensorRTRunner:
         if self.name not in installed():
             raise NoGpuError(f"{self.name} is not installed: pip install {self.name}")
         with ThreadPoolExecutor(1) as pool:
-            opening = pool.submit(Gpu, self.device)
+            opening = pool.submit(Gpu, import_driver(), self.device)
             try:
                 trt = import_tensorrt(self.name)
+                # It needs numpy, which loads for free while the driver makes a context.
+                import_module("bisect_trt.backends.tensorrt.execute")
             finally:
                 # Its error wins: with no GPU, it does not matter whether TensorRT loads.
                 self._gpu = gpu = opening.result()
@@ -64,6 +65,9 @@ class TensorRTRunner:
         return replace(run, failure=failure, log=str(self._library.log))
 
     def _attempt(self, job: Job) -> Run:
+        from bisect_trt.backends.tensorrt.build import build_plan
+        from bisect_trt.backends.tensorrt.execute import ExecutionError, run_plan
+
         caches, plan = self._caches if job.reuse_caches else None, None
         try:
             self._gpu.make_current()
