@@ -26,12 +26,17 @@ from bisect_trt.settings import Runtime
 _START_SECONDS = 300
 # Nothing tells the pool that a worker has started.
 _POLL_SECONDS = 0.02
+# Page faults can be half of a build's time, so glibc keeps the 64 MiB that each build takes, in large pages.
+_TUNABLES = (
+    f"glibc.malloc.mmap_threshold={96 << 20}",
+    f"glibc.malloc.trim_threshold={128 << 20}",
+    "glibc.malloc.hugetlb=1",
+)
 _ENVIRONMENT = {
     # Workers are many and their own arithmetic is light, so each keeps to one thread of it.
     "OPENBLAS_NUM_THREADS": "1",
-    # TensorRT takes 64 MiB for each build. If glibc gave that back, page faults would double a small build.
-    "MALLOC_MMAP_THRESHOLD_": str(96 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    # The user's own come last, and so they win.
+    "GLIBC_TUNABLES": ":".join((*_TUNABLES, os.environ.get("GLIBC_TUNABLES", ""))),
 }
 
 
