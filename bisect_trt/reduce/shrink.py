@@ -23,6 +23,8 @@ _STRUCTURE: list[Callable[[Search], None]] = [
 # Made-up values are spread evenly, so they survive the shrinking of axes better than real ones.
 _CONTENT: list[Callable[[Search], None]] = [replace_values, shrink_dimensions]
 _MOST_ATTEMPTS = 12
+# The median reproducer has this many nodes.
+_LIKELY_FEWEST = 2
 
 
 def start(search: Search, wholes: Sequence[Subject], hints: Sequence[Collection[str]] = ()) -> bool:
@@ -44,7 +46,7 @@ def shrink(search: Search, on_pause: Callable[[bool], None] = lambda _: None) ->
     """
     # A candidate that was tried before is recalled, so a round that finds nothing costs few probes.
     while True:
-        while _changes_structure(search):
+        while _changes_structure(search, on_pause):
             pass
         on_pause(False)
         if not _changes(search, _CONTENT):
@@ -88,11 +90,13 @@ def _attempts(rate: float) -> int:
     return min(math.ceil(math.log(1 / 500) / math.log(1 - 0.7 * rate)), _MOST_ATTEMPTS)
 
 
-def _changes_structure(search: Search) -> bool:
+def _changes_structure(search: Search, on_pause: Callable[[bool], None]) -> bool:
     """On a small graph most passes find nothing, so idle workers probe ahead for the later ones."""
     before, passes = search.steps[-1].size, list(_STRUCTURE)
     while passes:
         best = search.best
+        if len(best.graph.nodes) <= _LIKELY_FEWEST:
+            on_pause(False)
         with Guesses() as scouts:
             if search.leaves_workers_idle:
                 prepare_for_a_race(search)

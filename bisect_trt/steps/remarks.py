@@ -14,6 +14,7 @@ from bisect_trt.diagnose.yardstick import MARGIN
 from bisect_trt.graph.cast import left_in_fp32
 from bisect_trt.graph.formats import FP32, TF32_UNIT
 from bisect_trt.graph.ops import is_random
+from bisect_trt.report.text import some
 from bisect_trt.result import Cure, OutputRow, TensorRow
 from bisect_trt.steps.intake import Intake
 from bisect_trt.steps.locate import Located
@@ -143,5 +144,4 @@ def _worst_error(bound: Bound, outputs: Tensors) -> float:
 
 
 def _few(names: Sequence[str]) -> str:
-    shown = ", ".join(map(repr, names[:3]))
-    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
+    return some(list(map(repr, names)), 3)
