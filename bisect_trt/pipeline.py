@@ -10,11 +10,13 @@ from bisect_trt.backends.pool import Stopped
 from bisect_trt.cure import find_cure
 from bisect_trt.errors import MachineError
 from bisect_trt.options import Options
-from bisect_trt.parallel import Foresight
+from bisect_trt.parallel import Foresight, Guesses
 from bisect_trt.progress import Tracker
+from bisect_trt.reduce.probes import ProbeLog
 from bisect_trt.result import Cure, Result
 from bisect_trt.steps.docket import Docket, EngineFaults
 from bisect_trt.steps.intake import take_in
+from bisect_trt.steps.investigate import rehearse
 from bisect_trt.steps.locate import examine_samples
 from bisect_trt.steps.remarks import why_no_cure
 from bisect_trt.steps.summarize import summarize
@@ -36,12 +38,16 @@ def run_pipeline(model: Any, inputs: Any, options: Options, choice: Choice, trac
 
 def _run(model: Any, inputs: Any, options: Options, engine: Engine) -> Result:
     intake = take_in(model, inputs, options, engine)
-    # Cast, run, judge and locate.
-    located = examine_samples(intake)
-    cures = Foresight(
-        partial(find_cure, engine, located.failing_first, located.precision, intake.model.metadata)
-    )
-    docket = Docket(located, engine, options, cures.start)
+    log = ProbeLog(options.resume)
+    with Guesses() as rehearsals:
+        # Cast, run, judge and locate.
+        located = examine_samples(
+            intake, lambda likely: rehearsals.start(partial(rehearse, likely, engine, log))
+        )
+        cures = Foresight(
+            partial(find_cure, engine, located.failing_first, located.precision, intake.model.metadata)
+        )
+        docket = Docket(located, engine, log, options.anonymize, cures.start)
     cure, notes = None, []
     try:
         if located.suspects and not intake.observed:

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class Examination:
 def examine(
     subject: Subject, bound: Bound, engine: Engine, meanwhile: Callable[[Examination], None]
 ) -> Examination:
-    """`meanwhile` gets the emulator's examination while the engines are being built."""
+    """`meanwhile` gets the emulator's examination while the engines are built, then any early deviations."""
     if engine.is_emulator:
         engine.tracker.count_probe()
         surveyed = take_survey(subject)
@@ -83,7 +84,12 @@ def examine(
     unmarked = in_background(lambda: engine.run(subject.build))
     inside = in_background(lambda: look_inside(subject, engine, unmarked))
     surveyed = take_survey(subject)
-    meanwhile(Examination(subject, bound, surveyed, Run(surveyed.outputs)))
+    emulated = Examination(subject, bound, surveyed, Run(surveyed.outputs))
+    meanwhile(emulated)
+    engines: list[Future[Any]] = [unmarked, inside]
+    wait(engines, return_when=FIRST_COMPLETED)
+    if not unmarked.done() and inside.result().deviations:
+        meanwhile(replace(emulated, inside=inside.result()))
     run = unmarked.result()
     if run.failure:
         return Examination(subject, bound, surveyed, run)
@@ -91,6 +97,8 @@ def examine(
     # TensorRT's runner repeats each execution itself.
     if run.seconds < _QUICK_SECONDS and not deviations and not engine.runtime.is_tensorrt:
         run, deviations = _repeat(subject, engine, run)
+    if deviations and not (inside.done() and inside.result().deviations):
+        meanwhile(Examination(subject, bound, surveyed, run, deviations))
     inspection = None
     if engine.runtime.is_tensorrt and (deviations or inside.result().deviations):
         inspection = in_background(lambda: engine.run(subject.build, inspect=True))

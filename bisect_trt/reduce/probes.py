@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from bisect_trt.errors import MachineError
+from bisect_trt.reduce.faults import Evidence
 
 
 class ProbeLog:
@@ -15,6 +16,8 @@ class ProbeLog:
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self._path = Path(path) if path else None
         self._outcomes: dict[str, bool] = {}
+        # What scouts have seen, for when the search gets there. It is not saved.
+        self.scouted: dict[str, Evidence] = {}
         self._turns: dict[str, threading.Lock] = {}
         self._writing = threading.Lock()
         if self._path and self._path.is_file():

@@ -49,9 +49,7 @@ class Search:
         self.steps: list[Step] = []
         # For a fault that comes and goes: how often to try each candidate, and whether in new processes.
         self.attempts, self.fresh = 1, False
-        self._is_scout = False
-        # What scouts have seen, until the search gets there.
-        self._scouted: dict[str, Evidence] = {}
+        self.is_scout = False
         self._fault_digest = hashlib.sha256(repr(fault).encode()).hexdigest()
 
     @property
@@ -65,7 +63,7 @@ class Search:
     def scout(self) -> "Search":
         """A copy to run a later pass on. All that it leaves behind is the outcomes of its probes."""
         scout = copy.copy(self)
-        scout.steps, scout._is_scout = list(self.steps), True
+        scout.steps, scout.is_scout = list(self.steps), True
         return scout
 
     def trial(self, subject: Subject, fresh: bool = False) -> Evidence | None:
@@ -90,7 +88,7 @@ class Search:
             except ReferenceFailure:
                 return None
 
-        found = first(test, items, _SCOUT_JOBS if self._is_scout else self.engine.jobs)
+        found = first(test, items, _SCOUT_JOBS if self.is_scout else self.engine.jobs)
         if not found:
             return None
         item, (subject, evidence) = found
@@ -103,7 +101,7 @@ class Search:
         shrink = Shrink(label, self.engine.tracker.probes, len(graph.nodes), elements)
         synthetic = synthetic or any(step.synthetic for step in self.steps)
         self.steps.append(Step(subject, evidence, synthetic, shrink))
-        if not self._is_scout:
+        if not self.is_scout:
             self.engine.tracker.nodes_left(len(graph.nodes))
 
     def drop(self, label: str, items: Sequence[Item], make: Callable[[list[Item]], Subject | None]) -> None:
@@ -115,12 +113,12 @@ class Search:
         key = hashlib.sha256(repr(context).encode()).hexdigest()[:32]
         with self._log.turn_for(key):
             if (shown := self._log.recall(key)) is not None:
-                return (subject, self._scouted.get(key)) if shown else None
+                return (subject, self._log.scouted.get(key)) if shown else None
             evidence = next(
                 filter(None, (self.trial(subject, self.fresh) for _ in range(self.attempts))), None
             )
-            if evidence and self._is_scout:
-                self._scouted[key] = evidence
+            if evidence and self.is_scout:
+                self._log.scouted[key] = evidence
             self._log.record(key, evidence is not None)
         return (subject, evidence) if evidence else None
 

@@ -32,7 +32,7 @@ class Verification:
 
 def prepare_for_a_race(search: Search) -> None:
     """Its rate takes several fresh processes, which can start while the search ends."""
-    if (evidence := search.steps[-1].evidence) and evidence.is_race:
+    if (evidence := search.steps[-1].evidence) and evidence.is_race and not search.is_scout:
         search.engine.expect_probes(search.best.target.settings, fresh=_RUNS_FOR_A_RATE)
 
 

@@ -8,7 +8,6 @@ from bisect_trt.backends.engine import Engine
 from bisect_trt.cure import EngineFault
 from bisect_trt.diagnose.judge import judge_run
 from bisect_trt.diagnose.layers import first_wrong_layer, layer_of
-from bisect_trt.options import Options
 from bisect_trt.parallel import first
 from bisect_trt.reduce.faults import Fault
 from bisect_trt.reduce.nodes import with_nodes
@@ -29,12 +28,17 @@ class Docket:
     """`foresee` may be told, from another thread, what the engine's faults will likely turn out to be."""
 
     def __init__(
-        self, located: Located, engine: Engine, options: Options, foresee: Callable[[EngineFaults], object]
+        self,
+        located: Located,
+        engine: Engine,
+        log: ProbeLog,
+        anonymize: bool,
+        foresee: Callable[[EngineFaults], object],
     ) -> None:
-        self._located, self._engine, self._anonymize = located, engine, options.anonymize
+        self._located, self._engine, self._anonymize = located, engine, anonymize
         self._foresee = foresee
         self._examination = examination = located.examination
-        self._log = ProbeLog(options.resume)
+        self._log = log
         self._done: list[Investigation] = []
         self._waiting = list(located.suspects)
         self._aftereffects: dict[tuple[str, str, frozenset[str]], bool] = {}

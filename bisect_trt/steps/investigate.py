@@ -1,6 +1,6 @@
 """Step 6: from a suspect to a finding with a verified reproducer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -44,9 +44,7 @@ def investigate(
     verification, experiments = Verification(), None
     try:
         engine.tracker.begin("reduce")
-        searches = (Search(engine, fault, log) for fault in suspect.faults)
-        search = next((search for search in searches if start(search, suspect.wholes, suspect.hints)), None)
-        if search:
+        if search := _first_to_start(suspect, (Search(engine, fault, log) for fault in suspect.faults)):
             ending = Ending(search, suspect.finding.verdict, foresee_outcome)
             shrink(search, ending.anticipate)
             start_again = partial(start, search, suspect.wholes, suspect.hints)
@@ -65,6 +63,18 @@ def investigate(
     finding = replace(finding, verified=verification.failures > 0, reproducer=reproducer)
     is_unsteady = verification.is_race or verification.failures < verification.runs
     return Investigation(finding, experiments.hiding if experiments else (), is_unsteady)
+
+
+def rehearse(suspects: Iterable[Suspect], engine: Engine, log: ProbeLog) -> None:
+    """Reduces faults that are not yet certain, so that the real search can recall the probes."""
+    for suspect in suspects:
+        scouts = (Search(engine, fault, log).scout() for fault in suspect.faults)
+        if scout := _first_to_start(suspect, scouts):
+            shrink(scout)
+
+
+def _first_to_start(suspect: Suspect, searches: Iterable[Search]) -> Search | None:
+    return next((search for search in searches if start(search, suspect.wholes, suspect.hints)), None)
 
 
 def _placed(suspect: Suspect, search: Search, evidence: Evidence, experiments: Experiments) -> Finding:

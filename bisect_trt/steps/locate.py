@@ -1,5 +1,6 @@
 """Steps 3 to 5: runs and judges every sample, and says where the first that fails goes wrong."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
@@ -15,7 +16,7 @@ from bisect_trt.errors import InputError
 from bisect_trt.steps import suspects
 from bisect_trt.steps.intake import Intake
 from bisect_trt.steps.rounding import Rounding
-from bisect_trt.steps.suspects import Suspect
+from bisect_trt.steps.suspects import Rehearse, Suspect
 from bisect_trt.tensors.dtypes import is_text
 from bisect_trt.tensors.spec import Tensors
 
@@ -39,8 +40,17 @@ class Located:
         return sorted(self.examinations, key=lambda examination: examination is not self.examination)
 
 
-def examine_samples(intake: Intake) -> Located:
-    examinations, rounding = [], Rounding(intake)
+def examine_samples(intake: Intake, rehearse: Rehearse = lambda _: None) -> Located:
+    examinations, rounding = [], Rounding(intake, rehearse)
+
+    def look_ahead(partial: Examination) -> None:
+        if len(intake.samples) > 1 or intake.engine.jobs <= 2:
+            return
+        if partial.is_miscompiled:
+            rehearse(suspects.of_engine(partial))
+        else:
+            rounding.forecast(partial)
+
     for index, feeds in enumerate(intake.samples):
         subject = intake.subject(feeds, intake.options.precision)
         intake.engine.tracker.begin("run")
@@ -49,7 +59,7 @@ def examine_samples(intake: Intake) -> Located:
                 examine_observed(subject, intake.bound(subject, feeds), intake.observed[index])
             )
         else:
-            examinations.append(_examine(intake, subject, feeds, rounding))
+            examinations.append(_examine(intake, subject, feeds, look_ahead))
         # Only one sample is looked into, and the tensors of many would not fit in memory.
         for other in _gravest_first(examinations)[1:]:
             examinations[other].subject.reference.release()
@@ -63,11 +73,13 @@ def examine_samples(intake: Intake) -> Located:
     return Located(examinations)
 
 
-def _examine(intake: Intake, subject: Subject, feeds: Tensors, rounding: Rounding) -> Examination:
+def _examine(
+    intake: Intake, subject: Subject, feeds: Tensors, look_ahead: Callable[[Examination], None]
+) -> Examination:
     engine = intake.engine
 
     def examined(variant: Subject) -> Examination:
-        return examine(variant, intake.bound(variant, feeds), engine, rounding.forecast)
+        return examine(variant, intake.bound(variant, feeds), engine, look_ahead)
 
     # An engine may fail on the random nodes themselves.
     if subject.whole and not engine.is_emulator and engine.run(subject.whole.build).failure:
@@ -96,10 +108,8 @@ def _locate(intake: Intake, located: Located, rounding: Rounding) -> Located:
     subject = examination.subject
     if examination.run.failure:
         return replace(located, suspects=[suspects.failed(subject, examination.run.failure)])
-    found = _announced(engine, list(suspects.located(examination)))
-    wrong = [deviation.tensor for deviation in examination.inside.deviations]
-    if unexplained := suspects.unexplained(subject, examination.deviations, wrong):
-        found.append(suspects.hidden(subject, unexplained, was_marked=bool(examination.inside.errors)))
+    found = suspects.of_engine(examination)
+    _announced(engine, [suspect for suspect in found if suspect.is_located])
     if loss := first_nonfinite(subject):
         if subject.target.is_typed and not intake.original:
             return replace(located, suspects=found + list(suspects.imprecise(examination, [loss], {})))

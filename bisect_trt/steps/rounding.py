@@ -19,6 +19,7 @@ from bisect_trt.graph.formats import FP16, FP32
 from bisect_trt.parallel import Guesses, in_background
 from bisect_trt.settings import Precision
 from bisect_trt.steps.intake import Intake
+from bisect_trt.steps.suspects import Rehearse, imprecise
 
 
 @dataclass(frozen=True)
@@ -33,18 +34,23 @@ class _Forecast:
 
 
 class Rounding:
-    def __init__(self, intake: Intake) -> None:
-        self._intake, self._guesses = intake, Guesses()
+    def __init__(self, intake: Intake, rehearse: Rehearse) -> None:
+        self._intake, self._rehearse, self._guesses = intake, rehearse, Guesses()
         self._forecast: _Forecast | None = None
 
     def forecast(self, emulated: Examination) -> None:
         """An engine nearly always has the emulator's faults, so look into those while it is being built."""
         intake = self._intake
-        if emulated.is_damaged and len(intake.samples) == 1 and intake.engine.jobs > 2 and not self._forecast:
+        if emulated.is_damaged and not self._forecast:
             faults = self._guesses.start(lambda: _precision_faults(intake, emulated))
             notes = self._guesses.start(lambda: _other_type_notes(intake, [emulated]))
-            self._guesses.start(lambda: (found := faults.result()) and found.keeping.cure())
+            self._guesses.start(lambda: self._follow_up(emulated, faults.result()))
             self._forecast = _Forecast(emulated, faults, notes)
+
+    def _follow_up(self, emulated: Examination, found: PrecisionFaults | None) -> None:
+        if found:
+            self._rehearse(imprecise(emulated, found.losses, found.keeping.own_errors))
+            found.keeping.cure()
 
     def faults(self, examination: Examination) -> PrecisionFaults | None:
         engine = self._intake.engine

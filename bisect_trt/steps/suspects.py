@@ -1,6 +1,6 @@
 """Step 5: from what an examination showed to the faults that are to be reduced."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -14,6 +14,9 @@ from bisect_trt.graph.cut import ancestors, between, downstream
 from bisect_trt.grouping import grouped
 from bisect_trt.reduce.faults import Fault, LostPrecision, NoResult, WrongTensor, without_names
 from bisect_trt.result import Finding
+
+# Is told of suspects before the engines have all answered, and drops them if the guess was wrong.
+Rehearse = Callable[[Iterable["Suspect"]], object]
 
 # A reproducer's error stays this many times what rounding allows, if the model's was twice that.
 _PLAIN_TO_SEE = 3
@@ -52,7 +55,16 @@ def failed(subject: Subject, failure: Failure) -> Suspect:
     return Suspect(finding, [NoResult(failure=failure, names=names, near=tuple(named))], [subject])
 
 
-def located(examination: Examination) -> Iterator[Suspect]:
+def of_engine(examination: Examination) -> list[Suspect]:
+    subject, inside = examination.subject, examination.inside
+    explained = downstream(subject.graph, [deviation.tensor for deviation in inside.deviations])
+    found = list(_located(examination))
+    if unexplained := [each for each in examination.deviations if each.tensor not in explained]:
+        found.append(hidden(subject, unexplained, was_marked=bool(inside.errors)))
+    return found
+
+
+def _located(examination: Examination) -> Iterator[Suspect]:
     """Nodes that fail their replay, with those of one operator and cause taken together."""
     subject, inside = examination.subject, examination.inside
     graph = subject.graph
@@ -104,14 +116,6 @@ def imprecise(
         mismatch = examination.bound.worst_output(examination.run.outputs, downstream(graph, source.writes))
         finding = replace(finding, repeats=tuple(other.source for other in others), mismatch=mismatch)
         yield Suspect(finding, faults, [subject.marking(fault.marks)], [loss.nodes])
-
-
-def unexplained(
-    subject: Subject, deviations: Sequence[Deviation], tensors: Collection[str]
-) -> list[Deviation]:
-    """The wrong outputs that are not computed from any of `tensors`."""
-    explained = downstream(subject.graph, tensors)
-    return [deviation for deviation in deviations if deviation.tensor not in explained]
 
 
 def miscompiled(
