@@ -23,7 +23,7 @@ class Ending:
         self._search, self._verdict, self._foresee = search, verdict, foresee
         # The search as it stood at each of those results.
         self._paused: dict[Subject, Search] = {}
-        self._verifications = Foresight(self._verify)
+        self._verifications = Foresight[Subject, Verification](lambda best: verify(self._paused[best]))
         self._experiments = Foresight(self._look_ahead)
         self._agreements = Foresight(self._references_agree)
 
@@ -56,9 +56,6 @@ class Ending:
     def _start_experiments(self) -> None:
         self._paused.setdefault(self._search.best, self._search.scout())
         self._experiments.start(self._search.best)
-
-    def _verify(self, best: Subject) -> Verification:
-        return verify(self._paused[best], partial(self._paused[best].trial, best))
 
     def _look_ahead(self, best: Subject) -> Experiments:
         experiments = self._experiment(self._paused[best])

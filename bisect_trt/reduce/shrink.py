@@ -59,7 +59,7 @@ def settle(search: Search, verification: Verification, start_again: Callable[[],
 
     def verify_best() -> Verification:
         search.engine.tracker.begin("verify")
-        return verify(search, partial(search.trial, search.best))
+        return verify(search)
 
     if verification.is_steady:
         return verification

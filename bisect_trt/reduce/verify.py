@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from bisect_trt.parallel import first, in_parallel
 from bisect_trt.reduce.faults import Evidence
@@ -32,11 +33,14 @@ class Verification:
 
 def prepare_for_a_race(search: Search) -> None:
     """Its rate takes several fresh processes, which can start while the search ends."""
+    # A scout may run during the first builds, whose timeouts this would shorten.
     if (evidence := search.steps[-1].evidence) and evidence.is_race and not search.is_scout:
         search.engine.expect_probes(search.best.target.settings, fresh=_RUNS_FOR_A_RATE)
 
 
-def verify(search: Search, trial: Trial) -> Verification:
+def verify(search: Search, trial: Trial | None = None) -> Verification:
+    """Of the best candidate, unless `trial` runs it in another form."""
+    trial = trial or partial(search.trial, search.best)
     jobs = search.engine.jobs
     warm_runs = 0 if search.engine.is_emulator else _WARM_RUNS
     evidence, *warm = in_parallel(trial, [True] + [False] * warm_runs, jobs)

@@ -43,13 +43,13 @@ class Located:
 def examine_samples(intake: Intake, rehearse: Rehearse = lambda _: None) -> Located:
     examinations, rounding = [], Rounding(intake, rehearse)
 
-    def look_ahead(partial: Examination) -> None:
+    def look_ahead(early: Examination) -> None:
         if len(intake.samples) > 1 or intake.engine.jobs <= 2:
             return
-        if partial.is_miscompiled:
-            rehearse(suspects.of_engine(partial))
+        if early.is_miscompiled:
+            rehearse(suspects.of_engine(early))
         else:
-            rounding.forecast(partial)
+            rounding.forecast(early)
 
     for index, feeds in enumerate(intake.samples):
         subject = intake.subject(feeds, intake.options.precision)

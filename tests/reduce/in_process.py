@@ -76,6 +76,10 @@ def needing_all(model):
     return Planted(names[-1], names)
 
 
+def own_nodes(graph):
+    return tuple(node.name for node in graph.nodes if node.op != "Cast")
+
+
 def arrays_of(reproducer):
     constants = {
         tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in reproducer.model.graph.initializer

@@ -8,17 +8,13 @@ import pytest
 from bisect_trt.backends.engine import Engine
 from bisect_trt.graph.model import FLOAT
 from tests.planted import Planted
-from tests.reduce.in_process import Builder, When, reduced
+from tests.reduce.in_process import Builder, When, own_nodes, reduced
 
 
 def three_nodes():
     builder = Builder()
     first = builder.add("first", "Neg", builder.x(4))
     return builder.model(builder.add("last", "Abs", builder.add("second", "Identity", first)))
-
-
-def own_nodes(graph):
-    return tuple(node.name for node in graph.nodes if node.op != "Cast")
 
 
 def test_a_node_that_goes_after_the_values_is_not_in_what_was_verified(monkeypatch):

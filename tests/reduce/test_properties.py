@@ -21,15 +21,16 @@ def test_random_graphs_are_valid_and_exact_in_bf16(seed):
         assert np.array_equal(array, array.astype("bfloat16")) and np.array_equal(array, array.round())
 
 
+@pytest.mark.parametrize("many", [4, 8])
 @pytest.mark.parametrize("seed", range(6))
-def test_a_planted_fault_shrinks_to_its_nodes_whatever_the_jobs(seed):
+def test_a_planted_fault_shrinks_to_its_nodes_whatever_the_jobs(seed, many):
     case = random_graph(seed, 25)
     nodes, random = case[0].graph.node, np.random.default_rng(seed)
     victim = str(random.choice([node.name for node in nodes]))
     needs = random.choice([node.name for node in nodes], 1 + seed % 3, replace=False).tolist()
     fault = Planted(victim, needs)
     precision = ("fp16", "bf16", "fp32")[seed // 2]
-    results = [reduced(case, fault, precision, jobs) for jobs in (1, 8)]
+    results = [reduced(case, fault, precision, jobs) for jobs in (1, many)]
     alone, together = (result.findings for result in results)
     assert [(found.node, set(found.nodes), found.verified) for found in alone] == [
         (victim, {victim, *needs}, True)

@@ -7,7 +7,7 @@ import pytest
 from bisect_trt import Emulator
 from bisect_trt.backends.engine import Engine
 from tests.planted import Planted, case, chain
-from tests.reduce.in_process import reduced
+from tests.reduce.in_process import own_nodes, reduced
 
 FAULTS = {
     "precision": (case("layer_norm_pow")[:2], Emulator(), "plain"),
@@ -23,7 +23,7 @@ def test_the_late_engine_finds_the_reproducer_probed_and_the_result_is_the_same(
     probed, run = threading.Event(), Engine.run
 
     def holding_back(engine, build, **how):
-        nodes = tuple(node.name for node in build.graph.nodes if node.op != "Cast")
+        nodes = own_nodes(build.graph)
         if nodes == alone.nodes:
             probed.set()
         elif len(nodes) >= expected.node_count and (len(build.graph.outputs) > 2) == (late == "marked"):
