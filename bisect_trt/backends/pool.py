@@ -35,8 +35,8 @@ _TUNABLES = (
 _ENVIRONMENT = {
     # Workers are many and their own arithmetic is light, so each keeps to one thread of it.
     "OPENBLAS_NUM_THREADS": "1",
-    # The user's own come last, and so they win.
-    "GLIBC_TUNABLES": ":".join((*_TUNABLES, os.environ.get("GLIBC_TUNABLES", ""))),
+    # The user's own come last, and so they win. One empty entry makes glibc 2.39 warn and ignore them all.
+    "GLIBC_TUNABLES": ":".join(filter(None, (*_TUNABLES, os.environ.get("GLIBC_TUNABLES")))),
 }
 
 

@@ -1,6 +1,7 @@
 """The worker pool, and the pipeline on runners that stand in for TensorRT."""
 
 import os
+import re
 import threading
 import time
 from concurrent.futures import wait
@@ -50,6 +51,16 @@ def test_a_fresh_job_never_gets_a_used_worker(tmp_path):
     first, again, fresh, fresher = (pool.run(JOB, 60, threading.Event(), new).log for new in (0, 0, 1, 1))
     assert first == again
     assert len({first, fresh, fresher}) == 3
+
+
+class Tuned(Fussy):
+    def run(self, job):
+        return Run(log=os.environ["GLIBC_TUNABLES"])
+
+
+def test_each_of_a_workers_tunables_has_a_name_and_a_value(tmp_path):
+    tunables = pool_for(Tuned(tmp_path), 1).run(JOB, 60, threading.Event(), fresh=False).log
+    assert all(re.fullmatch(r"[\w.]+=[^=]+", entry) for entry in tunables.split(":"))
 
 
 def test_needed_work_goes_before_a_guess_and_an_abandoned_one_never_runs(tmp_path):
