@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -18,6 +19,8 @@ class ProbeLog:
         self._outcomes: dict[str, bool] = {}
         # What scouts have seen, for when the search gets there. It is not saved.
         self.scouted: dict[str, Evidence] = {}
+        # How many candidates a pass tried at each place before one showed the fault.
+        self.tried: dict[Hashable, int] = {}
         self._turns: dict[str, threading.Lock] = {}
         self._writing = threading.Lock()
         if self._path and self._path.is_file():

@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TypeVar
 
 import onnx
@@ -81,17 +82,20 @@ class Search:
     ) -> Item | None:
         """Go on from the first candidate that shows the fault, and return the item that it was made of."""
 
-        def test(item: Item) -> tuple[Subject, Evidence | None] | None:
+        def test(numbered: tuple[int, Item]) -> tuple[Subject, Evidence | None] | None:
             try:
-                made = make(item)
+                made = make(numbered[1])
                 return self._probe(subject) if made and (subject := self.fault.prepared(made)) else None
             except ReferenceFailure:
                 return None
 
-        found = first(test, items, _SCOUT_JOBS if self.is_scout else self.engine.jobs)
-        if not found:
+        jobs, remaining = _SCOUT_JOBS if self.is_scout else self.engine.jobs, enumerate(items, 1)
+        place = (self._fault_digest, label, self.steps[-1].size if self.steps else ())
+        # Where a scout has been, guesses behind the candidate that it adopted would only keep workers busy.
+        scouted = islice(remaining, self._log.tried.get(place, 0))
+        if not (found := first(test, scouted, jobs) or first(test, remaining, jobs)):
             return None
-        item, (subject, evidence) = found
+        (self._log.tried[place], item), (subject, evidence) = found
         self.adopt(label, subject, evidence, synthetic)
         return item
 
