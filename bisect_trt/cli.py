@@ -166,6 +166,8 @@ def main() -> None:
     guard_streams()
     # numpy would start a thread for each core, and they spin while the workers need those cores to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A thread that feeds a worker would wait 5 ms behind the emulator after every small write.
+    sys.setswitchinterval(0.0005)
     # As Ctrl-C does, a job's time limit keeps what was found, and leaves no temporary files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
