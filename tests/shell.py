@@ -26,7 +26,7 @@ class Shell:
 
     def finish(self, process):
         stdout, stderr = ((data or b"").decode() for data in process.communicate(timeout=300))
-        assert "Traceback" not in stderr
+        assert "Traceback" not in stderr, stderr
         wait_until(lambda: not self.processes())
         assert list(self.temporary.iterdir()) == []
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
@@ -34,9 +34,11 @@ class Shell:
     def run(self, *arguments, **settings):
         return self.finish(self.start(*arguments, **settings))
 
-    def interrupt(self, *arguments, by=signal.SIGINT, send=os.kill):
+    def interrupt(self, *arguments, by=signal.SIGINT, send=os.kill, when=None):
+        """`when` is asked about the process. By default the signal comes once a backend has stalled."""
+        when = when or (lambda _: (self.folder / "stalled").exists())
         process = self.start(*arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
-        wait_until(lambda: (self.folder / "stalled").exists() or process.poll() is not None)
+        wait_until(lambda: process.poll() is not None or when(psutil.Process(process.pid)))
         send(process.pid, by)
         return self.finish(process)
 
@@ -45,10 +47,11 @@ class Shell:
 
 
 def wait_until(condition):
-    for _ in range(2400):
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline:
         if condition():
             return
-        time.sleep(0.05)
+        time.sleep(0.005)
     raise AssertionError("It never happened.")
 
 

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import onnx
@@ -290,11 +291,28 @@ def test_each_of_several_models_gets_a_folder_of_its_own(shell):
     assert [Result.load(shell.folder / folder).verdict for folder in folders] == ["healthy"] * 2
 
 
+@pytest.mark.parametrize(("workers", "delay"), [(1, 0.03), (4, 0), (6, 0)])
+def test_ctrl_c_while_workers_are_launched_leaves_no_traceback(shell, workers, delay):
+    onnx.save(chain(5)[0], shell.folder / "a.onnx")
+
+    def has_launched(process):
+        return sum("--process-name" in child.cmdline() for child in process.children()) >= workers
+
+    def send(group, signal_number):
+        time.sleep(delay)
+        os.killpg(group, signal_number)
+
+    arguments = ["a.onnx", "--backend", "backends:StallsWhenReducing", "--jobs", 16]
+    assert shell.interrupt(*arguments, send=send, when=has_launched).returncode in (1, 3)
+
+
 @pytest.mark.parametrize(("backend", "status"), [("Stalls", 3), ("StallsWhenReducing", 1)])
 def test_ctrl_c_stops_all_models_and_keeps_what_was_found(shell, backend, status):
     onnx.save(chain(5)[0], shell.folder / "a.onnx")
     onnx.save(chain(5)[0], shell.folder / "b.onnx")
-    done = shell.interrupt("a.onnx", "b.onnx", "--backend", f"backends:{backend}", "--json", send=os.killpg)
+    # With more jobs, a reduction can start before the fault is located.
+    arguments = ["a.onnx", "b.onnx", "--backend", f"backends:{backend}", "--json", "--jobs", 2]
+    done = shell.interrupt(*arguments, send=os.killpg)
     first, second = json.loads(done.stdout)
     assert done.returncode == status
     assert "Interrupted" in second["error"]

@@ -9,8 +9,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, cast
 
@@ -44,14 +46,12 @@ class Stopped(Exception):
     """The time limit or Ctrl-C has ended the run."""
 
 
-@contextmanager
-def _ctrl_c_held() -> Iterator[None]:
+def _hold_ctrl_c() -> None:
     """A new process inherits this, so Ctrl-C cannot end it with a traceback before it ignores the signal."""
-    with ExitStack() as stack:
-        if hasattr(signal, "pthread_sigmask"):
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-        yield
+    if hasattr(signal, "pthread_sigmask"):
+        # The first launch would start this, which lets the signal through again.
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 class _Worker:
@@ -63,8 +63,7 @@ class _Worker:
         log.touch()
         arguments = (theirs, pickled_runner, str(log), os.getpid())
         self._process = context.Process(target=serve, args=arguments, env=_ENVIRONMENT, daemon=True)
-        with _ctrl_c_held():
-            self._process.start()
+        self._process.start()
         theirs.close()
         self._runtime: Runtime | None = None
         self.jobs_run = 0
@@ -143,6 +142,8 @@ class Pool:
         self._changed = threading.Condition()
         self._logs = tempfile.TemporaryDirectory(prefix="bisect-trt-", ignore_cleanup_errors=True)
         self._numbers = itertools.count()
+        # Ctrl-C strikes only the main thread, and a worker that is half launched ends in a traceback.
+        self._launcher = ThreadPoolExecutor(1, initializer=_hold_ctrl_c)
         self.closed = False
 
     def interrupt(self) -> None:
@@ -182,13 +183,15 @@ class Pool:
     def close(self) -> None:
         with self._changed:
             self.closed = True
+            self._launcher.shutdown()
             for worker in (*self._idle, *self._busy, *self._spares):
                 worker.kill()
             self._logs.cleanup()
             self._changed.notify_all()
 
     def _new_worker(self) -> _Worker:
-        return _Worker(self.pickled_runner, Path(self._logs.name, f"{next(self._numbers)}.log"))
+        log = Path(self._logs.name, f"{next(self._numbers)}.log")
+        return self._launcher.submit(_Worker, self.pickled_runner, log).result()
 
     def _shrink(self, size: int) -> None:
         with self._changed:

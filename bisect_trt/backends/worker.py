@@ -50,7 +50,10 @@ def serve(connection: Connection, pickled_runner: bytes, log_path: str, parent: 
     """Answer first with the Runtime, then with a Run for each Job. An error takes the answer's place."""
     # Ctrl-C is the parent's to handle, and nothing may reach its stdout, which can hold JSON.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    try:
+        log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    except FileNotFoundError:  # The pool was closed during this worker's launch.
+        return
     os.dup2(log, 1)
     os.dup2(log, 2)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()

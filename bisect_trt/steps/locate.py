@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bisect_trt.backends.engine import Engine
+from bisect_trt.backends.pool import Stopped
 from bisect_trt.diagnose.causes import first_nonfinite
 from bisect_trt.diagnose.chance import with_fixed_ties
 from bisect_trt.diagnose.examine import Examination, examine, examine_observed
@@ -118,7 +119,14 @@ def _locate(intake: Intake, located: Located, rounding: Rounding) -> Located:
             raise InputError(
                 f"Even in fp32 the model gives only inf or NaN, starting at node {loss.source!r}."
             )
-    if not (precision := rounding.faults(examination)):
+    try:
+        precision = rounding.faults(examination)
+    except (Stopped, KeyboardInterrupt):
+        if not found:
+            raise
+        engine.stop()
+        precision = None
+    if not precision:
         return replace(located, suspects=found)
     losses = suspects.imprecise(examination, precision.losses, precision.keeping.own_errors)
     found += _announced(engine, list(losses))
