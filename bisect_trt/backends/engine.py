@@ -79,7 +79,15 @@ class Engine:
     def can_type_weakly(self) -> bool:
         return self._choice.name == "tensorrt" and supports_weak_typing(self.runtime)
 
-    def run(self, build: Build, *, fresh: bool = False, inspect: bool = False, execute: bool = True) -> Run:
+    def run(
+        self,
+        build: Build,
+        *,
+        fresh: bool = False,
+        inspect: bool = False,
+        execute: bool = True,
+        thorough: bool = False,
+    ) -> Run:
         """With `fresh`, the engine is built in a process that has built no other."""
         self.raise_if_stopped()
         raise_if_abandoned()
@@ -99,6 +107,7 @@ class Engine:
             inspect,
             not fresh,
             execute,
+            thorough,
         )
         run = self._workers(build.settings).run(job, self._timeout(build.graph, fresh), self._stop, fresh)
         self.tracker.count_probe()

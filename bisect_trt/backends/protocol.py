@@ -36,6 +36,8 @@ class Job:
     reuse_caches: bool = True
     # False where only the builder's failure is of interest. Compiling kernels takes far longer.
     execute: bool = True
+    # The verdict rests on this run, so it is given longer to show a race.
+    thorough: bool = False
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def examine(
         engine.tracker.count_probe()
         surveyed = take_survey(subject)
         return Examination(subject, bound, surveyed, Run(surveyed.outputs))
-    unmarked = in_background(lambda: engine.run(subject.build))
+    unmarked = in_background(lambda: engine.run(subject.build, thorough=True))
     inside = in_background(lambda: look_inside(subject, engine, unmarked))
     surveyed = take_survey(subject)
     emulated = Examination(subject, bound, surveyed, Run(surveyed.outputs))

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from concurrent.futures import wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -153,3 +153,14 @@ def test_only_auto_falls_back_and_only_for_want_of_a_gpu(monkeypatch):
         on(no_gpu, monkeypatch, "exact_3", "tensorrt")
     with pytest.raises(MachineError, match="will not load"):
         on(TensorRT10(MachineError("will not load")), monkeypatch, "exact_3")
+
+
+class RarelyRacing(TensorRT10):
+    def run(self, job):
+        run = super().run(job)
+        spoiled = {name: array * 3 + 1 for name, array in run.outputs.items()}
+        return replace(run, other_outputs=(spoiled,)) if job.thorough else run
+
+
+def test_the_verdict_rests_on_a_thorough_run(monkeypatch):
+    assert on(RarelyRacing(), monkeypatch, "ok_linear_clip").verdict == "miscompile"

@@ -1,5 +1,6 @@
 """The runner against a strict fake of each version."""
 
+import itertools
 import pickle
 import subprocess
 import sys
@@ -352,6 +353,23 @@ def test_a_slow_jobs_cache_reaches_other_workers_once(start, machine, monkeypatc
     for settings in (Settings(tf32=True), Settings(), Settings()):
         other.run(replace(shared, settings=settings))
     assert machine.loaded_caches == [b"", b"+", b"", b"++", b"+++"]
+
+
+@pytest.mark.parametrize(
+    ("options", "wrong_at", "is_seen"),
+    [
+        ({}, 60, True),
+        ({}, 300, False),
+        ({"thorough": True}, 300, True),
+        ({"reuse_caches": False}, 2, False),
+    ],
+)
+def test_a_race_is_looked_for_in_many_executions(start, machine, monkeypatch, options, wrong_at, is_seen):
+    monkeypatch.setattr(execute, "_EXECUTION_SECONDS", 60)
+    executions = itertools.count(1)
+    machine.compute = lambda _: {"y": X * (next(executions) != wrong_at)}
+    run = start("1.6.1.120").run(job(**options))
+    assert [each.outputs["y"].tolist() for each in run.executions] == [[1, 2]] + [[0, 0]] * is_seen
 
 
 def test_the_builders_failure_needs_no_execution(start, machine):

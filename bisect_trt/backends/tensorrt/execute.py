@@ -16,6 +16,7 @@ from bisect_trt.tensors.spec import Tensors
 # A race between kernels shows only now and then. Another execution costs little, and another build a lot.
 _EXECUTIONS = 64
 _EXECUTION_SECONDS = 0.05
+_THOROUGH_EFFORT = 6
 _MOST_VARIANTS = 3
 _SMALL_ENGINE_BYTES = 32 << 20
 
@@ -59,7 +60,8 @@ def _run_in_new_context(library: Library, gpu: Gpu, engine: Any, job: Job, *runt
         execution = _Execution(library, engine, context, memory)
         if library.is_rtx and job.reuse_caches:
             execution.supply_scratch()
-        outputs, *others = execution.run(job.feeds, repeat=job.reuse_caches and not job.inspect)
+        effort = _THOROUGH_EFFORT if job.thorough else 1
+        outputs, *others = execution.run(job.feeds, effort, repeat=job.reuse_caches and not job.inspect)
         layers = engine_layers(library, engine, context) if job.inspect else ()
     return Run(
         outputs,
@@ -85,7 +87,7 @@ class _Execution:
         self.scratch = (self.memory.allocate([size])[0], size)
         self.context.set_device_memory(*self.scratch)
 
-    def run(self, feeds: Tensors, repeat: bool) -> list[Tensors]:
+    def run(self, feeds: Tensors, effort: int, repeat: bool) -> list[Tensors]:
         """The outputs of the first execution, and of later ones that differ."""
         # Inputs come first, because output shapes can depend on the values of shape tensors.
         self._bind_inputs(feeds)
@@ -100,14 +102,14 @@ class _Execution:
         repeat = repeat and all(-1 not in output.shape and not output.on_host for output in outputs)
         repeat = repeat and sum(output.nbytes for output in outputs) < 4 << 20
         deadline = None
-        for _ in range(_EXECUTIONS if repeat else 1):
+        for _ in range(effort * _EXECUTIONS if repeat else 1):
             for output in outputs if variants else ():
                 self.memory.fill(self.addresses[output.name], UNWRITTEN, output.nbytes)
             results = self._execute(outputs, allocator)
             variants.setdefault(
                 hash(tuple(array.tobytes() for array in results.values())) if repeat else 0, results
             )
-            deadline = deadline or time.perf_counter() + _EXECUTION_SECONDS
+            deadline = deadline or time.perf_counter() + effort * _EXECUTION_SECONDS
             if len(variants) == _MOST_VARIANTS or time.perf_counter() > deadline:
                 break
         return list(variants.values())
