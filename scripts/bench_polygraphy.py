@@ -10,8 +10,9 @@ bart-mean in bf16 and the healthy minilm in fp16. Polygraphy needs onnx-graphsur
 scripts/polygraphy_check.py, all made ready before its clock starts. The linear mode is left out where
 bisect gets as small as bisect-trt.
 
-The floor is one cold process that builds and runs the whole cast graph once. All times are stored by GPU and
-runtime as they are measured. A later run measures bisect-trt again, and Polygraphy from where this one ended.
+The floor is one cold process that builds and runs the whole cast graph once. Each time is stored as it is
+measured, by GPU and runtime, with the floor of that run. A later run measures bisect-trt again, and
+Polygraphy from where this one ended.
 """
 
 import argparse
@@ -155,6 +156,7 @@ class Bench:
         self.machine += f", {os.cpu_count()} cores"
         self.machines = json.loads(options.store.read_bytes()) if options.store.exists() else {}
         self.stored: dict[str, Measured] = self.machines.setdefault(self.machine, {})
+        self.floors: dict[Case, Record] = {}
         self.is_complete = True
 
     def measure_all(self) -> None:
@@ -162,18 +164,26 @@ class Bench:
         options = self.options
         if options.only != "polygraphy":
             for case in self.cases:
-                self.store(case, "ours", self.measure(case, "ours"))
+                self.take(case, "ours")
                 if options.one_job and case.is_exact:
-                    self.store(case, "one job", self.measure(case, "one job"))
+                    self.take(case, "one job")
         if options.only == "ours":
             return
         for case, mode in self.quickest_stored()[: options.repeats]:
-            self.store(case, f"{mode} again", self.measure(case, mode))
-        for kind in ("floor", "run", *(mode for mode in MODES if mode in options.modes)):
+            self.take(case, mode, f"{mode} again")
+        for kind in ("run", *(mode for mode in MODES if mode in options.modes)):
             for case in self.cases:
                 if self.lacks(case, kind):
-                    self.store(case, kind, self.measure(case, kind))
+                    self.take(case, kind)
         self.time_left()
+
+    def take(self, case: Case, kind: str, label: str | None = None) -> None:
+        """Machines with the same GPU differ in speed, and the floor tells how fast this one is."""
+        if case not in self.floors:
+            self.floors[case] = self.measure(case, "floor")
+            self.store(case, "floor", self.floors[case])
+        if (floor := self.floors[case]) and (record := self.measure(case, kind)):
+            self.store(case, label or kind, record | {"floor": floor["seconds"]})
 
     def quickest_stored(self) -> list[tuple[Case, str]]:
         seconds = {
@@ -194,7 +204,7 @@ class Bench:
             return case.is_healthy and self.runtime.is_tensorrt
         if kind == "linear" and is_as_small(stored.get("bisect"), stored.get("ours")):
             return False
-        return kind == "floor" or ("floor" in stored and not case.is_healthy)
+        return not case.is_healthy
 
     def store(self, case: Case, kind: str, record: Record) -> None:
         stored, path = self.stored.setdefault(case.name, {}), self.options.store

@@ -4,6 +4,7 @@
 
 Polygraphy's time for a case is that of its faster mode among those that show the same fault in as few nodes
 as bisect-trt. If neither does, the linear mode's time is a lower bound.
+A time from another run is scaled by the ratio of the two runs' floors, and marked with †.
 """
 
 import json
@@ -25,6 +26,15 @@ STEPS = ("load", "run", "locate", "reduce", "verify", "cure")
 
 def is_as_small(reduction: Record | None, ours: Record | None) -> bool:
     return bool(reduction and ours and reduction["same_fault"] and len(reduction["nodes"]) <= ours["nodes"])
+
+
+def at_our_pace(measured: Measured) -> Measured:
+    floor = measured["ours"]["floor"]
+    return measured | {
+        kind: record | {"seconds": record["seconds"] * floor / record["floor"], "is_scaled": True}
+        for kind, record in measured.items()
+        if kind != "floor" and record["floor"] != floor
+    }
 
 
 @dataclass(frozen=True)
@@ -60,18 +70,23 @@ def mean(ratios: Sequence[Figure | None]) -> str | None:
     return f"**{figure}**" + f" ({len(known)} of {len(ratios)})" * (len(known) < len(ratios))
 
 
+def seconds_cell(record: Record) -> str:
+    return f"{record['seconds']:.1f}" + "†" * ("is_scaled" in record)
+
+
 def ours_cell(ours: Record | None) -> str | None:
-    return f"{ours['seconds']:.1f} → {ours['nodes'] or 'no reproducer'}" if ours else None
+    if not ours:
+        return None
+    otherwise = "called healthy" if ours["verdict"] == "healthy" else "no reproducer"
+    return f"{seconds_cell(ours)} → {ours['nodes'] or otherwise}"
 
 
 def reduction_cell(record: Record | None) -> str | None:
     if not record:
         return None
     if record["nodes"] is None:
-        return f"{record['seconds']:.1f}, {'stopped' if record['stopped'] else 'gave up'}"
-    return f"{record['seconds']:.1f} → {len(record['nodes'])}" + ", not the fault" * (
-        not record["same_fault"]
-    )
+        return f"{seconds_cell(record)}, {'stopped' if record['stopped'] else 'gave up'}"
+    return f"{seconds_cell(record)} → {len(record['nodes'])}" + ", not the fault" * (not record["same_fault"])
 
 
 def table(title: str, rows: Iterable[Record]) -> str:
@@ -119,37 +134,37 @@ def healthy_row(name: str, measured: Measured) -> Record:
     return {
         "Case": name,
         "bisect-trt": ours["seconds"],
-        "`polygraphy run`": marked and marked["seconds"],
+        "`polygraphy run`": marked and seconds_cell(marked),
         "Ratio": marked and f"{marked['seconds'] / ours['seconds']:.2f}",
     }
 
 
 def steps_row(name: str, measured: Measured) -> Record:
-    ours, floor = measured["ours"], measured.get("floor")
+    ours = measured["ours"]
     return {
         "Case": name,
         "Probes": ours["probes"],
         **{step: ours["steps"].get(step) for step in STEPS},
         "Total": ours["seconds"],
-        "Floor": floor and floor["seconds"],
+        "Floor": ours["floor"],
         "No worker busy": f"{1 - ours['engine_seconds'] / ours['seconds']:.0%}",
     }
 
 
 def report(machine: str, stored: dict[str, Measured]) -> str:
     in_order = sorted(stored, key=lambda name: (not name.startswith("exact_"), len(name), name))
-    cases = {name: stored[name] for name in in_order if "ours" in stored[name]}
+    cases = {name: at_our_pace(stored[name]) for name in in_order if "ours" in stored[name]}
     exact = [name for name in cases if name.startswith("exact_")]
     healthy = [name for name in cases if name not in exact and cases[name]["ours"]["verdict"] == "healthy"]
     models = [name for name in cases if name not in (*exact, *healthy)]
     repeats = (
         {"Case": name, "Mode": mode, "Stored": reduction_cell(measured[mode]), "Again": reduction_cell(again)}
-        for name, measured in stored.items()
+        for name, measured in cases.items()
         for mode in MODES
         if (again := measured.get(f"{mode} again"))
     )
     sections = [
-        f"{machine}. Times are in seconds, and → gives the nodes left.\n",
+        f"{machine}. Times are in seconds. → gives the nodes left, and † a time scaled from another run.\n",
         table("Graphs with exact arithmetic:", with_means([reduction_row(n, cases[n]) for n in exact])),
         table("Real models, up to the verified reproducer:", (model_row(n, cases[n]) for n in models)),
         table("A healthy model, with every tensor marked:", (healthy_row(n, cases[n]) for n in healthy)),
