@@ -95,7 +95,8 @@ class Search:
         scouted = islice(remaining, self._log.tried.get(place, 0))
         if not (found := first(test, scouted, jobs) or first(test, remaining, jobs)):
             return None
-        (self._log.tried[place], item), (subject, evidence) = found
+        (count, item), (subject, evidence) = found
+        self._log.tried[place] = count
         self.adopt(label, subject, evidence, synthetic)
         return item
 

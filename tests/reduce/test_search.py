@@ -4,15 +4,12 @@ import pytest
 
 from bisect_trt.backends.choose import Choice
 from bisect_trt.backends.engine import Engine
-from bisect_trt.diagnose.subject import Subject, Target
-from bisect_trt.graph.formats import FP32
-from bisect_trt.graph.load import load_model
 from bisect_trt.options import Options
 from bisect_trt.progress import Tracker
 from bisect_trt.reduce.faults import Evidence, Fault
 from bisect_trt.reduce.probes import ProbeLog
 from bisect_trt.reduce.search import Search
-from bisect_trt.settings import Settings
+from tests.graph.models import subject_of
 from tests.random_graphs import random_graph
 
 
@@ -29,8 +26,7 @@ def search():
 
 
 def adopted(search, items, first_to_show):
-    model, feeds = random_graph(0, 3)
-    subject = Subject.of(load_model(model).fitted(feeds), feeds, Target(FP32, Settings()))
+    subject = subject_of(*random_graph(0, 3), "fp32")
     return search.adopt_first("guess", items, lambda item: subject if item >= first_to_show else None)
 
 

@@ -60,8 +60,7 @@ def _run_in_new_context(library: Library, gpu: Gpu, engine: Any, job: Job, *runt
         execution = _Execution(library, engine, context, memory)
         if library.is_rtx and job.reuse_caches:
             execution.supply_scratch()
-        effort = _THOROUGH_EFFORT if job.thorough else 1
-        outputs, *others = execution.run(job.feeds, effort, repeat=job.reuse_caches and not job.inspect)
+        outputs, *others = execution.run(job)
         layers = engine_layers(library, engine, context) if job.inspect else ()
     return Run(
         outputs,
@@ -87,10 +86,10 @@ class _Execution:
         self.scratch = (self.memory.allocate([size])[0], size)
         self.context.set_device_memory(*self.scratch)
 
-    def run(self, feeds: Tensors, effort: int, repeat: bool) -> list[Tensors]:
+    def run(self, job: Job) -> list[Tensors]:
         """The outputs of the first execution, and of later ones that differ."""
         # Inputs come first, because output shapes can depend on the values of shape tensors.
-        self._bind_inputs(feeds)
+        self._bind_inputs(job.feeds)
         outputs = [self._binding(name, self.context) for name in self._names(self.trt.TensorIOMode.OUTPUT)]
         self._bind([output for output in outputs if -1 not in output.shape])
         allocator = _output_allocator(self.trt, self.memory, self.addresses)
@@ -99,6 +98,8 @@ class _Execution:
                 self._require(self.context.set_output_allocator(output.name, allocator), "set an allocator")
 
         variants: dict[int, Tensors] = {}
+        effort = _THOROUGH_EFFORT if job.thorough else 1
+        repeat = job.reuse_caches and not job.inspect
         repeat = repeat and all(-1 not in output.shape and not output.on_host for output in outputs)
         repeat = repeat and sum(output.nbytes for output in outputs) < 4 << 20
         deadline = None
