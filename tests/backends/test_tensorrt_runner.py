@@ -372,6 +372,15 @@ def test_a_race_is_looked_for_in_many_executions(start, machine, monkeypatch, op
     assert [each.outputs["y"].tolist() for each in run.executions] == [[1, 2]] + [[0, 0]] * is_seen
 
 
+@pytest.mark.parametrize(("options", "expected"), [({}, 4), ({"thorough": True}, 24)])
+def test_a_stalled_gpu_still_gets_several_executions(start, machine, monkeypatch, options, expected):
+    executions = []
+    monkeypatch.setattr(execute.time, "perf_counter", lambda: float(len(executions)))
+    machine.compute = lambda _: executions.append(1) or {"y": X}
+    start("1.6.1.120").run(job(**options))
+    assert len(executions) == expected
+
+
 def test_the_builders_failure_needs_no_execution(start, machine):
     runner = start("1.6.1.120")
     machine.failures["deserialize"] = "Error 1: no kernel"

@@ -1,6 +1,7 @@
 """Running a serialised engine."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from bisect_trt.tensors.spec import Tensors
 # A race between kernels shows only now and then. Another execution costs little, and another build a lot.
 _EXECUTIONS = 64
 _EXECUTION_SECONDS = 0.05
+# Whatever the clock says, since one stall of a shared GPU can use up all the time.
+_FEWEST_EXECUTIONS = 4
 _THOROUGH_EFFORT = 6
 _MOST_VARIANTS = 3
 _SMALL_ENGINE_BYTES = 32 << 20
@@ -98,20 +101,17 @@ class _Execution:
                 self._require(self.context.set_output_allocator(output.name, allocator), "set an allocator")
 
         variants: dict[int, Tensors] = {}
-        effort = _THOROUGH_EFFORT if job.thorough else 1
         repeat = job.reuse_caches and not job.inspect
         repeat = repeat and all(-1 not in output.shape and not output.on_host for output in outputs)
         repeat = repeat and sum(output.nbytes for output in outputs) < 4 << 20
-        deadline = None
-        for _ in range(effort * _EXECUTIONS if repeat else 1):
+        for _ in _turns(_THOROUGH_EFFORT if job.thorough else 1) if repeat else range(1):
             for output in outputs if variants else ():
                 self.memory.fill(self.addresses[output.name], UNWRITTEN, output.nbytes)
             results = self._execute(outputs, allocator)
             variants.setdefault(
                 hash(tuple(array.tobytes() for array in results.values())) if repeat else 0, results
             )
-            deadline = deadline or time.perf_counter() + effort * _EXECUTION_SECONDS
-            if len(variants) == _MOST_VARIANTS or time.perf_counter() > deadline:
+            if len(variants) == _MOST_VARIANTS:
                 break
         return list(variants.values())
 
@@ -168,6 +168,16 @@ class _Execution:
     def _require(self, succeeded: object, action: str) -> None:
         if not succeeded:
             raise ExecutionError(self.log.errors() or f"TensorRT could not {action}")
+
+
+def _turns(effort: int) -> Iterator[int]:
+    """One for each execution. The first loads the kernels, so the clock starts after it."""
+    yield 0
+    deadline = time.perf_counter() + effort * _EXECUTION_SECONDS
+    for turn in range(1, effort * _EXECUTIONS):
+        if turn >= effort * _FEWEST_EXECUTIONS and time.perf_counter() > deadline:
+            return
+        yield turn
 
 
 def _output_allocator(trt: Any, memory: Memory, addresses: dict[str, int]) -> Any:
