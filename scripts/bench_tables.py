@@ -4,7 +4,7 @@
 
 Polygraphy's time for a case is that of its faster mode among those that show the same fault in as few nodes
 as bisect-trt. If neither does, the linear mode's time is a lower bound.
-A time from another run is scaled by the ratio of the two runs' floors, and marked with †.
+A time from another run is marked with †. If that run's floor was higher, it is scaled down to match.
 """
 
 import json
@@ -29,9 +29,10 @@ def is_as_small(reduction: Record | None, ours: Record | None) -> bool:
 
 
 def at_our_pace(measured: Measured) -> Measured:
+    """Floors are noisy, so no time is scaled up: that could only flatter bisect-trt."""
     floor = measured["ours"]["floor"]
     return measured | {
-        kind: record | {"seconds": record["seconds"] * floor / record["floor"], "is_scaled": True}
+        kind: record | {"seconds": record["seconds"] * min(floor / record["floor"], 1), "is_older": True}
         for kind, record in measured.items()
         if kind != "floor" and record["floor"] != floor
     }
@@ -71,7 +72,7 @@ def mean(ratios: Sequence[Figure | None]) -> str | None:
 
 
 def seconds_cell(record: Record) -> str:
-    return f"{record['seconds']:.1f}" + "†" * ("is_scaled" in record)
+    return f"{record['seconds']:.1f}" + "†" * ("is_older" in record)
 
 
 def ours_cell(ours: Record | None) -> str | None:
@@ -164,7 +165,7 @@ def report(machine: str, stored: dict[str, Measured]) -> str:
         if (again := measured.get(f"{mode} again"))
     )
     sections = [
-        f"{machine}. Times are in seconds. → gives the nodes left, and † a time scaled from another run.\n",
+        f"{machine}. Times are in seconds. → gives the nodes left, and † a time from another run.\n",
         table("Graphs with exact arithmetic:", with_means([reduction_row(n, cases[n]) for n in exact])),
         table("Real models, up to the verified reproducer:", (model_row(n, cases[n]) for n in models)),
         table("A healthy model, with every tensor marked:", (healthy_row(n, cases[n]) for n in healthy)),
