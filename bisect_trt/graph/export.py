@@ -28,15 +28,19 @@ def to_model(graph: Graph, store: Store | None = None) -> onnx.ModelProto:
     """A model with its weights inside, or in the files that `store` puts them in."""
     model = _without_constants(graph, graph.inputs, graph.types)
     for name, array in graph.constants.items():
+        if not is_weight(array):
+            model.graph.initializer.append(_tensor(graph, name))
+            continue
+        # Made in place, since appending a tensor copies it.
         kind = graph.types[name]
-        if store and is_weight(array):
-            tensor = model.graph.initializer.add(name=name, data_type=kind.dtype, dims=array.shape)
+        tensor = model.graph.initializer.add(name=name, data_type=kind.dtype, dims=array.shape)
+        if store:
             tensor.data_location = onnx.TensorProto.EXTERNAL
             length = array.size * kind.numpy.itemsize
             for key, value in {"location": store(array, kind.numpy), "offset": 0, "length": length}.items():
                 tensor.external_data.add(key=key, value=str(value))
         else:
-            model.graph.initializer.append(_tensor(graph, name))
+            tensor.raw_data = stored(array, kind.numpy).tobytes()
     return model
 
 
