@@ -107,7 +107,7 @@ def table(title: str, rows: Iterable[Record]) -> str:
 def reduction_row(name: str, measured: Measured) -> Record:
     ours, one_job = measured["ours"], measured.get("one job")
     theirs = polygraphy_seconds(measured, ours)
-    shows_fault = measured.get("floor", {}).get("shows_fault", True)
+    shows_fault = measured["floor"]["shows_fault"]
     return {
         "Case": name + " (the floor's run showed no fault)" * (not shows_fault),
         "bisect-trt": ours_cell(ours),

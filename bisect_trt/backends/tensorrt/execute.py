@@ -104,7 +104,8 @@ class _Execution:
         repeat = job.reuse_caches and not job.inspect
         repeat = repeat and all(-1 not in output.shape and not output.on_host for output in outputs)
         repeat = repeat and sum(output.nbytes for output in outputs) < 4 << 20
-        for _ in _turns(_THOROUGH_EFFORT if job.thorough else 1) if repeat else range(1):
+        effort = _THOROUGH_EFFORT if job.thorough else 1
+        for _ in _turns(effort) if repeat else range(1):
             for output in outputs if variants else ():
                 self.memory.fill(self.addresses[output.name], UNWRITTEN, output.nbytes)
             results = self._execute(outputs, allocator)
