@@ -12,9 +12,19 @@ def chart_data(result: Result) -> dict[str, object]:
     return {
         "precision": result.precision,
         "limits": {"largest": held.largest, "smallest": held.smallest},
+        "builds": _builds(result),
         "tensors": _tensor_columns(result),
         "graphs": [draw(finding) for finding in result.findings],
         "maps": [_wrong_map(shown_mismatch(finding)) for finding in result.findings],
+    }
+
+
+def _builds(result: Result) -> dict[str, str]:
+    """What each column of errors was measured on."""
+    return {
+        "emulator": "Emulator (rounding alone)",
+        "engine": "Engine (saved tensors)" if result.backend == "observed" else "Engine with tensors marked",
+        "unmarked": "Engine as you build it",
     }
 
 
@@ -25,6 +35,8 @@ def _tensor_columns(result: Result) -> dict[str, list[object]]:
     roles |= {node: "repeat" for finding in findings for node in finding.repeats}
     roles |= {finding.node: "blamed" for finding in findings}
     emulated = result.backend == "emulator"
+    built = result.backend not in ("emulator", "observed")
+    unmarked = {output.name: output.error for output in result.outputs if built}
     return {
         "name": [printable(row.name) for row in rows],
         "node": [printable(row.node) for row in rows],
@@ -35,6 +47,7 @@ def _tensor_columns(result: Result) -> dict[str, list[object]]:
         "max": [_rounded(row.max_abs) for row in rows],
         "emulator": [_rounded(row.emulator_error) for row in rows],
         "engine": [None if emulated else _rounded(row.engine_error) for row in rows],
+        "unmarked": [_rounded(unmarked.get(row.name)) for row in rows],
         "replay": [_rounded(row.replay_excess) for row in rows],
         "role": [roles.get(row.node, "") if row.node else "" for row in rows],
         "bound": [int(is_bound_by_format(result, row)) for row in rows],

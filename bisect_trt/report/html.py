@@ -6,9 +6,10 @@ from pathlib import Path
 
 from markupsafe import Markup
 
+from bisect_trt.report import layout
 from bisect_trt.report.charts import chart_data
-from bisect_trt.report.commands import polygraphy_command, trtexec_command
-from bisect_trt.report.libraries import layout_library, plotting_library
+from bisect_trt.report.commands import polygraphy_command, trtexec_checks, trtexec_command
+from bisect_trt.report.folder import finding_folder, has_zip
 from bisect_trt.report.summary import PAGE, Fact, finding_facts, shown_mismatch, summarize
 from bisect_trt.report.templating import render_html
 from bisect_trt.result import Reproducer, Result, Shrink
@@ -17,36 +18,58 @@ from bisect_trt.result import Reproducer, Result, Shrink
 def render_report(result: Result) -> str:
     # Where the engine gave no result, the emulator's errors would only mislead.
     has_errors = bool(result.tensors) and result.verdict not in ("build_failure", "crash", "hang")
-    has_charts = has_errors or any(map(shown_mismatch, result.findings))
     # The page lies in the result's folder, so its paths are relative.
     here = Path()
+    files = _files(result)
+    links = {str(path): path.as_posix() for paths in files for path in paths}
     return render_html(
         "report.html",
         result=result,
         has_errors=has_errors,
-        summary=_summary(result, here),
-        facts_of=lambda index: _fact_list(list(finding_facts(result, index, here, PAGE))),
-        commands_of=lambda reproducer: _fact_list(_commands(result, reproducer)),
+        summary=_summary(result, here, links),
+        file_list=lambda index: render_html("files.html", paths=files[index]) if files[index] else "",
+        facts_of=lambda index: _fact_list(list(finding_facts(result, index, here, PAGE)), links),
+        commands_of=lambda reproducer: _fact_list(_commands(result, reproducer), links),
         shown_mismatch=shown_mismatch,
         shrinking=_shrinking,
         settings=_settings(result),
         data=chart_data(result),
-        plotting_library=Markup(plotting_library() if has_charts else ""),
-        layout_library=Markup(layout_library() if result.findings else ""),
     )
 
 
 def render_summary(result: Result) -> str:
     """A fragment with no script, whose styles apply to itself alone."""
-    return str(_summary(result, None))
+    return str(_summary(result, None, links={}))
 
 
-def _summary(result: Result, folder: Path | None) -> Markup:
-    return render_html("summary.html", result=result, facts=_fact_list(summarize(result, folder, PAGE)))
+def _summary(result: Result, folder: Path | None, links: dict[str, str]) -> Markup:
+    facts = _fact_list(summarize(result, folder, PAGE), links)
+    return render_html("summary.html", result=result, facts=facts)
 
 
-def _fact_list(facts: list[Fact]) -> Markup:
-    return render_html("facts.html", facts=facts)
+def _fact_list(facts: list[Fact], links: dict[str, str]) -> Markup:
+    """`links` gives the address for a fact whose code is the path of a file."""
+    return render_html("facts.html", facts=facts, links=links)
+
+
+def _files(result: Result) -> list[list[Path]]:
+    """Those of each finding. The result's own files are listed with the first."""
+    first, *further = [_finding_files(result, index) for index in range(len(result.findings))] or [[]]
+    fixed = [Path(layout.FIXED_FILE)] if result.cure else []
+    return [[*fixed, *first, Path(layout.RESULT_FILE), Path(layout.TENSORS_FILE)], *further]
+
+
+def _finding_files(result: Result, index: int) -> list[Path]:
+    reproducer = result.findings[index].reproducer
+    if not reproducer:
+        return []
+    names = [layout.ZIP_FILE] if has_zip(result, index) else []
+    names += [layout.ISSUE_FILE, layout.MODEL_FILE, layout.SCRIPT_FILE]
+    names += [layout.INPUTS_FILE, layout.EXPECTED_FILE]
+    names += [layout.raw_file("input", position) for position in range(len(reproducer.inputs))]
+    if trtexec_checks(result, reproducer):
+        names += [layout.raw_file("expected", position) for position in range(len(reproducer.expected))]
+    return [finding_folder(result, index) / name for name in names]
 
 
 def _commands(result: Result, reproducer: Reproducer) -> list[Fact]:

@@ -133,6 +133,54 @@ def miscompile(**changes: object) -> Finding:
     )
 
 
+def hidden_by_marking(**changes: object) -> Result:
+    """The last tensor is the output: off by 146 as the user builds the engine, and by 0.005 once marked."""
+    *inner, last = healthy().tensors
+    rows = (*inner, replace(last, name="y", engine_error=0.005))
+    outputs = (OutputRow("y", 146.0, 0.004, 300.0, None),)
+    return faulty(miscompile(node=inner[9].node, seen="unmarked"), tensors=rows, outputs=outputs, **changes)
+
+
+def with_graph(nodes: dict[str, tuple[str, ...]]) -> Result:
+    """Its reproducer has these Sum nodes, each with what it reads. The last is blamed."""
+    *_, last = nodes
+    inputs = dict.fromkeys(name for reads in nodes.values() for name in reads if name not in nodes)
+    ends = [[onnx.helper.make_tensor_value_info(name, 1, (2, 8)) for name in end] for end in (inputs, [last])]
+    sums = [onnx.helper.make_node("Sum", reads, [name], name) for name, reads in nodes.items()]
+    model = onnx.helper.make_model(onnx.helper.make_graph(sums, "sums", *ends))
+    return faulty(miscompile(reproducer=reproducer(last, model=model)))
+
+
+def eight_inputs() -> Result:
+    return with_graph({"sum": tuple(f"/encoder/block.{i}/SelfAttention/Add_output_0" for i in range(8))})
+
+
+def tangle(size: int) -> Result:
+    """Each node reads a recent node, and either an earlier one or an input of its own."""
+    random = np.random.default_rng(0)
+    nodes = {"n0": ("x",)}
+    for i in range(1, size):
+        other = f"n{random.integers(max(0, i - 9), i)}" if i % 3 else f"/block.{i}/weight"
+        nodes[f"n{i}"] = (f"n{random.integers(max(0, i - 2), i)}", other)
+    return with_graph(nodes)
+
+
+def long_names() -> Result:
+    name = "/model/" + "vision_tower.encoder.layers.11.self_attn/" * 6 + "MatMul"
+    rows = tuple(
+        replace(row, name=f"{name}_{i}_output_0", node=f"{name}_{i}") for i, row in enumerate(tensors(24))
+    )
+    blamed = finding(rows[3].node, symptom=rows[6].node, repeats=(rows[9].node,))
+    outputs = (OutputRow(rows[-1].name, 0.997, 0.997, 1.25, None),)
+    return faulty(
+        blamed,
+        tensors=rows,
+        outputs=outputs,
+        cure=cure(rows[3].node),
+        left_in_fp32={name: "it was asked for"},
+    )
+
+
 def build_failure(
     message: str = "Error Code 10: Internal Error\nCould not find any implementation",
 ) -> Result:

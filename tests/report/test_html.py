@@ -13,6 +13,8 @@ def test_the_notebook_summary_has_no_script_and_styles_only_itself():
     fragment = render_summary(made.overflow(made.MARKUP))
     assert "<script" not in fragment
     assert "<img" not in fragment
+    assert "<button" not in fragment
+    assert "href" not in fragment
     styles = re.sub(r"/\*.*?\*/", "", re.search(r"<style>(.*)</style>", fragment, re.S)[1])
     selectors = [part.strip() for rule in re.findall(r"([^{}]+)\{", styles) for part in rule.split(",")]
     assert selectors
@@ -30,14 +32,16 @@ def test_the_page_lists_nodes_left_in_fp32():
     )
 
 
-def test_a_page_without_charts_leaves_the_plotting_library_out():
-    page = render_report(made.build_failure())
-    assert "Could not find any implementation" in page
-    assert len(page) < 200_000
+def test_a_page_with_every_chart_is_small():
+    assert len(render_report(made.overflow()).encode()) < 60_000
 
 
-def test_ten_thousand_tensors_take_under_five_megabytes():
-    assert len(render_report(made.overflow(tensors=made.tensors(10_000))).encode()) < 5_000_000
+def test_the_page_has_a_build_failures_message():
+    assert "Could not find any implementation" in render_report(made.build_failure())
+
+
+def test_ten_thousand_tensors_take_under_three_megabytes():
+    assert len(render_report(made.overflow(tensors=made.tensors(10_000))).encode()) < 3_000_000
 
 
 def test_a_graph_too_large_to_read_is_not_drawn():

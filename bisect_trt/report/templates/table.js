@@ -1,31 +1,14 @@
-// The table of all tensors. Names only ever reach the page as textContent.
+// The table of all tensors.
 "use strict";
-
-const TENSORS = DATA.tensors.name.map((_, index) => {
-  const row = { position: index + 1 };
-  for (const key in DATA.tensors) row[key] = DATA.tensors[key][index];
-  return row;
-});
-
-function formatNumber(value) {
-  if (value === null) return "";
-  if (!Number.isFinite(value)) return "inf or NaN";
-  if (value === 0 || (value >= 1000 && value < 1e5)) return value.toFixed(0);
-  return value >= 1e-3 && value < 1000 ? String(+value.toPrecision(3)) : value.toExponential(1).replace("+", "");
-}
-
-function addElement(parent, tag, textContent = "", className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent, className }));
-}
 
 function showTensors(table) {
   // Thousands of rows at once would take seconds to lay out.
   const PAGE_SIZE = 200;
   const columns = [
-    ["position", "#", "number"], ["name", "Tensor and node", ""], ["op", "Operator", "short"],
+    ["position", "#", "number"], ["name", "Tensor and node", "name"], ["op", "Operator", "short"],
     ["dtype", "Type", "short"], ["shape", "Shape", "short"], ["min", "Smallest", "number"],
-    ["max", "Largest", "number"], ["emulator", "Emulator error", "number"],
-    ["engine", "Engine error", "number"], ["replay", "Replay", "number"],
+    ["max", "Largest", "number"],
+    ...ERRORS.map(([key, build]) => [key, "Error", "number", build]), ["replay", "Replay", "number"],
   ].filter(([key]) => TENSORS.some((row) => row[key] !== null));
   const [search, shown, more] = ["search", "shown", "more"].map((id) => document.getElementById(id));
   const body = table.tBodies[0];
@@ -59,11 +42,14 @@ function showTensors(table) {
     }).sort(compare);
     body.replaceChildren();
     addPage();
+    table.parentElement.scrollTop = 0;
   }
 
-  for (const [key, title, style] of columns) {
+  for (const [key, title, style, build] of columns) {
     const heading = addElement(table.tHead.rows[0], "th", "", style);
-    addElement(heading, "button", title).onclick = () => {
+    addElement(heading, "button", title);
+    if (build) addElement(heading, "small", build);
+    heading.onclick = () => {
       const worstFirst = style === "number" && key !== "position";
       order = { key, sign: order.key === key ? -order.sign : worstFirst ? -1 : 1 };
       for (const other of table.tHead.rows[0].cells) other.removeAttribute("aria-sort");
