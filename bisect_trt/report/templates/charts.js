@@ -10,8 +10,8 @@ function extent(values, low, high) {
 
 function faultMarks(top) {
   return [
-    { label: "Blamed node", style: "blamed", shape: ring(7.5) },
-    { label: "Same fault again", style: "repeat", shape: ring(5.5) },
+    { label: "Blamed node", style: "blamed", shape: ring(8) },
+    { label: "Same fault again", style: "repeat", shape: ring(6.5) },
     { label: "Error grows large", style: "symptom", shape: SQUARE },
   ].map((marks) => ({ ...marks, top, rows: TENSORS.filter((row) => row.role === marks.style) }));
 }
