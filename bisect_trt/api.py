@@ -1,17 +1,17 @@
 """The library's entry points."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
-from bisect_trt.backends.choose import choose_backend
+from bisect_trt.backends.choose import start_workers
 from bisect_trt.backends.protocol import Backend
 from bisect_trt.batch import check_in_turn
 from bisect_trt.errors import InputError
-from bisect_trt.options import Options
-from bisect_trt.progress import Listener, Tracker
+from bisect_trt.options import Options, with_keywords
+from bisect_trt.progress import Tracker
 from bisect_trt.report.live import show_progress
 from bisect_trt.result import Result
 from bisect_trt.settings import Precision
@@ -26,25 +26,7 @@ def bisect(
     precision: Precision | None = None,
     backend: str | Backend | None = None,
     jobs: int | None = None,
-    *,
-    reference: Any = None,
-    observed: Any = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    keep_fp32: Sequence[str] = (),
-    atol: float | None = None,
-    rtol: float | None = None,
-    anonymize: bool = False,
-    include_data: bool = False,
-    strongly_typed: bool = False,
-    plugins: Sequence[str | os.PathLike[str]] = (),
-    optimization_level: int | None = None,
-    workspace: int | None = None,
-    device: int = 0,
-    time_limit: float | None = None,
-    timeout: float | None = None,
-    resume: str | os.PathLike[str] | None = None,
-    progress: bool | Listener = True,
-    verbose: bool = False,
+    **options: Any,
 ) -> Result:
     """Find out whether an engine is wrong, where, why, and how to fix it.
 
@@ -52,7 +34,11 @@ def bisect(
     of either for several samples. The keywords mirror the command's flags. Nothing is written until
     `Result.save`, except the probes that `resume` names a file for.
     """
-    return run(model, inputs, Options.among(locals()))
+    return run(model, inputs, Options.named(precision=precision, backend=backend, jobs=jobs, **options))
+
+
+# So that help() and a notebook list the keywords, which are declared only in Options.
+bisect.__signature__ = with_keywords(signature(bisect))  # type: ignore[attr-defined]
 
 
 def bisect_each(
@@ -63,7 +49,7 @@ def bisect_each(
 
     if not isinstance(cases, Mapping) or not all(type(c) is tuple and len(c) == 2 for c in cases.values()):
         raise InputError("cases must be a dict that maps each label to a (model, inputs) tuple.")
-    shared = Options(precision, **options)
+    shared = Options.named(precision=precision, **options)
     checks = [(label, partial(run, model, inputs, shared)) for label, (model, inputs) in cases.items()]
     return Checklist(zip(cases, check_in_turn(checks, shared), strict=True))
 
@@ -81,12 +67,13 @@ def assert_healthy(
 
 def run(model: Any, inputs: Any, options: Options) -> Result:
     """What the library and the command both call."""
-    choice = choose_backend(options)
+    workers = start_workers(options)
     progress = options.progress
     with show_progress(options.verbose) if progress is True else nullcontext(progress or None) as listener:
         tracker = Tracker(listener)
         tracker.begin("load")
         # Imported only now, so that onnx loads while the workers do.
         from bisect_trt.pipeline import run_pipeline
+        from bisect_trt.state import RunState
 
-        return run_pipeline(model, inputs, options, choice, tracker)
+        return run_pipeline(model, inputs, RunState.open(options, workers, tracker))

@@ -26,6 +26,7 @@ Examples:
 \b
 Exit status: 0 healthy, 1 a fault was found, 2 bad call or input, 3 no answer.
 """
+_OWN_FLAGS = ("models", "inputs", "shape", "out", "as_json", "_")
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -49,6 +50,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.command(epilog=_EXAMPLES)
 def command(
+    context: typer.Context,
     models: Annotated[
         list[Path],
         typer.Argument(
@@ -142,19 +144,20 @@ def command(
     ] = False,
 ) -> int:
     """Find out whether a TensorRT engine is wrong, at which node, why, and how to fix it."""
-    flags = dict(locals())
-    from bisect_trt.backends.choose import choose_backend
+    from bisect_trt.backends.choose import start_workers
     from bisect_trt.backends.pool import close_workers
     from bisect_trt.options import Options, parse_shape
 
-    precision, *others = [name for name in get_args(Precision) if flags[name]] or [None]
+    # Every other flag is an option of the same name, or `Options.named` refuses it.
+    flags = {name: value for name, value in context.params.items() if name not in _OWN_FLAGS}
+    precision, *others = [name for name in get_args(Precision) if flags.pop(name)] or [None]
     if others:
         raise InputError(f"Choose one precision, not both --{precision} and --{others[0]}.")
-    options = Options.among(flags | {"precision": precision, "shapes": dict(map(parse_shape, shape or []))})
+    options = Options.named(**flags, precision=precision, shapes=dict(map(parse_shape, shape or [])))
     stdout = claim_stdout()
     try:
         # The workers start here, and load while the rest is imported. Each run finds them waiting.
-        choose_backend(options)
+        start_workers(options)
         from bisect_trt.command import Command
 
         return Command(models, inputs or [], out, as_json, options).execute(stdout)

@@ -68,7 +68,7 @@ class Command:
     def _check(self, model: Path, inputs: Sequence[Path], folder: Path) -> Result:
         inputs = [_for_model(path, model) for path in inputs]
         reference, observed = (
-            path and _for_model(path, model) for path in (self.options.reference, self.options.observed)
+            path and _for_model(Path(path), model) for path in (self.options.reference, self.options.observed)
         )
         check_folder(folder, filter(None, (model, *inputs, reference, observed)))
         options = replace(

@@ -1,6 +1,7 @@
-"""Step 7: the smallest change that makes the whole model right, checked on the backend under test."""
+"""The smallest change that makes the whole model right, checked on the backend under test."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
@@ -9,82 +10,74 @@ from typing import Literal
 import numpy as np
 import onnx
 
-from bisect_trt.backends.engine import Engine
-from bisect_trt.diagnose.compare import distance
-from bisect_trt.diagnose.delta import drop_all_spare
-from bisect_trt.diagnose.examine import Examination
-from bisect_trt.diagnose.judge import judge_run
-from bisect_trt.diagnose.keeping import Keeping
-from bisect_trt.diagnose.precision import PrecisionFaults, find_precision_faults
-from bisect_trt.diagnose.subject import Subject
-from bisect_trt.diagnose.survey import emulated_outputs, take_survey
+from bisect_trt.case.case import Case
+from bisect_trt.case.emulated import emulated_outputs, emulated_run
+from bisect_trt.case.prepare import Workload
+from bisect_trt.ddmin import drop_all_spare
 from bisect_trt.graph.cut import children, parents
 from bisect_trt.graph.export import to_model
 from bisect_trt.graph.formats import FP32
 from bisect_trt.graph.model import TensorType
-from bisect_trt.parallel import first, in_parallel
+from bisect_trt.judge.judge import judge_run
+from bisect_trt.judge.observation import Observation
+from bisect_trt.parallel import Stopped, first, in_parallel
+from bisect_trt.precision.faults import PrecisionFaults, find_precision_faults, precision_faults
+from bisect_trt.precision.search import Fp32Search
+from bisect_trt.races import RUNS_FOR_A_RATE
 from bisect_trt.result import Cure, Finding
-from bisect_trt.tensors.spec import Array, Tensors
+from bisect_trt.state import RunState
+from bisect_trt.tensors.spec import Array
 
-Change = tuple[Literal["keep", "mark"], str]
+type Change = tuple[Literal["keep", "mark"], str]
 
-# For a fault that comes and goes, one good run proves little.
-_RUNS_IF_UNSTEADY = 8
+# Each tensor that is tried as an output costs a build of the whole model.
+_MOST_MARKS = 3
 
 
 @dataclass(frozen=True)
-class EngineFault:
-    """All of a finding that its cure depends on."""
+class _Outcome:
+    """Of one run of a changed model."""
 
-    blamed: tuple[str, ...]
-    reproducer_nodes: tuple[str, ...]
-    # Nodes whose error may never have reached the outputs.
-    unseen: tuple[str, ...]
-    # Tensors whose marking made the fault go in its reproducer.
-    hiding: tuple[str, ...]
-    is_unsteady: bool
-
-    @staticmethod
-    def of(finding: Finding, hiding: Sequence[str], is_unsteady: bool) -> "EngineFault":
-        return EngineFault(
-            (finding.node, *finding.repeats),
-            finding.nodes,
-            (*finding.repeats, *[finding.node] * (finding.seen == "marked")),
-            tuple(hiding),
-            is_unsteady,
-        )
+    is_miscompiled: bool
+    damage: Array
+    # Of the worst output.
+    error: float
 
 
 def find_cure(
-    engine: Engine,
-    samples: Sequence[Examination],
-    precision: PrecisionFaults | None,
-    metadata: Mapping[str, str],
-    faults: Sequence[EngineFault],
+    observations: Sequence[Observation], findings: Sequence[Finding], workload: Workload, state: RunState
 ) -> Cure | None:
-    """The first of `samples` is the one that `precision` and `faults` were found on."""
-    failing = samples[0]
-    trial = _Trial(engine, samples, precision, faults)
-    cure = trial.cure(metadata)
-    if not cure and precision and not faults and not (engine.is_emulator or trial.saw_engine_fault):
-        # This engine rounds more than the emulator does, so it has to be asked itself.
-        keeping = Keeping(
-            failing.subject, failing.survey, failing.bound, failing.damage, engine, on_engine=True
-        )
-        cure = _Trial(engine, samples, find_precision_faults(keeping), faults).cure(metadata)
-    return cure
+    """None where no remedy holds, there is no engine to try one on, or the run was stopped."""
+    failing = observations[findings[0].sample]
+    samples = sorted(observations, key=lambda observation: observation is not failing)
+    faults = [finding for finding in findings if finding.verdict != "precision"]
+    if not state.engine.can.build or state.is_stopped:
+        return None
+    state.progress.begin("cure")
+    with suppress(Stopped):
+        precision = precision_faults(failing, state) if len(faults) < len(findings) else None
+        trial = _Trial(state, samples, precision, faults)
+        cure = trial.cure(workload.model.metadata)
+        if not cure and precision and not faults and state.engine.can.miscompile and not trial.saw_miscompile:
+            # This engine rounds more than the emulator does, so it has to be asked itself.
+            search = Fp32Search(failing.case, failing.emulated, failing.bound, failing.damage, state, True)
+            return _Trial(state, samples, find_precision_faults(search), faults).cure(workload.model.metadata)
+        return cure
+    return None
 
 
 class _Trial:
+    """The first of `samples` is the one that `precision` and `faults` were found on."""
+
     def __init__(
         self,
-        engine: Engine,
-        samples: Sequence[Examination],
+        state: RunState,
+        samples: Sequence[Observation],
         precision: PrecisionFaults | None,
-        faults: Sequence[EngineFault],
+        faults: Sequence[Finding],
     ) -> None:
-        self._engine, self._samples, self._faults = engine, samples, faults
-        self.saw_engine_fault = False
+        self._state, self._samples, self._faults = state, samples, faults
+        self.saw_miscompile = False
         self._keep: list[str] = []
         self._is_hopeless, self._is_minimal = False, True
         # For each sample, how far its outputs may still be off.
@@ -92,21 +85,21 @@ class _Trial:
             self._settle(sample, precision if sample is samples[0] else None) for sample in samples
         ]
 
-    def _settle(self, sample: Examination, precision: PrecisionFaults | None) -> Array:
+    def _settle(self, sample: Observation, precision: PrecisionFaults | None) -> Array:
         """Another sample may need further nodes in fp32."""
         if not precision:
-            subject = sample.subject.keeping(self._keep)
-            damage = sample.bound.damage(emulated_outputs(subject))
+            case = sample.case.keeping(self._keep)
+            damage = sample.bound.damage(emulated_outputs(case))
             if (damage > 1).any() and sample.is_damaged:
                 precision = find_precision_faults(
-                    Keeping(subject, take_survey(subject), sample.bound, damage, self._engine)
+                    Fp32Search(case, emulated_run(case), sample.bound, damage, self._state)
                 )
             if not precision:
                 return np.ones_like(damage) if sample.bound.tolerance else np.maximum(2 * damage, 1)
-        kept = precision.keeping.cure()
+        kept = precision.search.cure
         if not kept:
             self._is_hopeless = True
-            return precision.keeping.damage
+            return precision.search.damage
         self._keep += kept.nodes
         self._is_minimal &= kept.is_minimal
         return np.maximum(kept.limits, 1)
@@ -115,96 +108,101 @@ class _Trial:
         failing = self._samples[0]
         if self._is_hopeless or not (self._keep or self._faults):
             return None
-        outputs_if_cured = partial(self._outputs_if_cured, self._tensors_to_watch())
-        passed: dict[tuple[Change, ...], Tensors] = {}
+        holds = partial(self._holds, self._tensors_to_watch())
 
         def accept_first(candidates: Iterable[list[Change]]) -> list[Change] | None:
-            if found := first(outputs_if_cured, candidates, self._engine.jobs):
-                passed[tuple(found[0])] = found[1]
+            found = first(holds, candidates, self._state.jobs)
             return found[0] if found else None
 
-        changes = accept_first(_remedies(failing.subject, self._faults) if self._faults else [[]])
+        changes = accept_first(_remedies(failing.case, self._faults) if self._faults else [[]])
         if changes is None:
             return None
         changes = drop_all_spare(changes, lambda candidates: accept_first(filter(None, candidates)))
-        cured, outputs = self._changed(failing.subject.as_given, changes), passed[tuple(changes)]
-        if failing.subject.whole and self._engine.run(cured.build).failure:
+        cured = self._changed(failing.case.as_given, changes)
+        if failing.case.whole and self._state.engine.run(cured.build).failure:
             return None
-        errors = (distance(outputs[name], array).error for name, array in failing.bound.expected.items())
         return Cure(
             keep_fp32=cured.graph.in_order(cured.target.keep_fp32),
             mark_outputs=tuple(name for kind, name in changes if kind == "mark"),
-            error=max(errors, default=0),
+            error=self._outcome(failing, self._changed(failing.case, changes), 0).error,
             model=_fixed_model(cured, metadata),
             minimal=self._is_minimal,
         )
 
     def _tensors_to_watch(self) -> list[str]:
         """What the outputs may never have shown has to be looked at directly, in a way that does show it."""
-        subject, marks = self._samples[0].subject, self._samples[0].inside.marks
-        nodes = [name for fault in self._faults for name in fault.unseen]
-        unseen = [name for node in nodes for name in subject.graph.node(node).writes if name in marks]
+        case, marks = self._samples[0].case, self._samples[0].marked.marks
+        nodes = [name for f in self._faults for name in (*f.repeats, *[f.node] * (f.seen == "marked"))]
+        unseen = [name for node in nodes for name in case.graph.node(node).writes if name in marks]
         if not unseen:
             return []
-        marked = subject.marking(unseen)
-        shown = {deviation.tensor for deviation in judge_run(marked, self._engine.run(marked.build))[1]}
+        marked = case.marking(unseen)
+        shown = {each.tensor for each in judge_run(marked, self._state.engine.run(marked.build))[1]}
         needed = (other for name in unseen if name not in shown for other in marks[name])
         return list(dict.fromkeys((*unseen, *needed)))
 
-    def _outputs_if_cured(self, watched: Sequence[str], changes: list[Change]) -> Tensors | None:
-        runs = _RUNS_IF_UNSTEADY if any(fault.is_unsteady for fault in self._faults) else 1
-        results = []
+    def _holds(self, watched: Sequence[str], changes: list[Change]) -> bool:
+        # For a fault that comes and goes, one good run proves little.
+        runs = RUNS_FOR_A_RATE if any(fault.intermittent for fault in self._faults) else 1
         for sample, limits in zip(self._samples, self._limits, strict=True):
-            cured = self._changed(sample.subject, changes)
-            attempt = partial(self._outputs_if_right, sample, limits)
+            cured = self._changed(sample.case, changes)
             for variant in [cured, cured.marking(watched)] if watched else [cured]:
+                is_right = partial(self._is_right, sample, limits, variant)
                 # Once alone, since most remedies fail at once.
-                outputs = attempt(variant)
-                if not outputs or not all(in_parallel(attempt, [variant] * (runs - 1), self._engine.jobs)):
-                    return None
-                results.append(outputs)
-        return results[0]
+                if not (is_right(0) and all(in_parallel(is_right, range(1, runs), self._state.jobs))):
+                    return False
+        return True
 
-    def _outputs_if_right(self, sample: Examination, limits: Array, cured: Subject) -> Tensors | None:
-        run = self._engine.run(cured.build)
-        if run.failure or (not self._engine.is_emulator and judge_run(cured, run)[1]):
-            self.saw_engine_fault = True
-            return None
-        return None if (sample.bound.damage(run.outputs) > limits).any() else run.outputs
+    def _is_right(self, sample: Observation, limits: Array, cured: Case, attempt: int) -> bool:
+        outcome = self._outcome(sample, cured, attempt)
+        self.saw_miscompile |= outcome.is_miscompiled
+        return not outcome.is_miscompiled and not (outcome.damage > limits).any()
 
-    def _changed(self, subject: Subject, changes: Sequence[Change]) -> Subject:
-        kept = subject.keeping([*self._keep, *(name for kind, name in changes if kind == "keep")])
+    def _outcome(self, sample: Observation, cured: Case, attempt: int) -> _Outcome:
+        engine, bound = self._state.engine, sample.bound
+
+        def outcome() -> _Outcome:
+            run = engine.run(cured.build)
+            is_miscompiled = run.failure or (engine.can.miscompile and judge_run(cured, run)[1])
+            return _Outcome(bool(is_miscompiled), bound.damage(run.outputs), bound.worst_error(run.outputs))
+
+        return self._state.cache.answer(("outcome", cured.key, attempt), outcome)
+
+    def _changed(self, case: Case, changes: Sequence[Change]) -> Case:
+        kept = case.keeping([*self._keep, *(name for kind, name in changes if kind == "keep")])
         return kept.marking([name for kind, name in changes if kind == "mark"])
 
 
-def _remedies(subject: Subject, faults: Sequence[EngineFault]) -> Iterator[list[Change]]:
+def _remedies(case: Case, faults: Sequence[Finding]) -> Iterator[list[Change]]:
     """For all faults at once, the least intrusive first."""
-    options = [_options(subject, fault) for fault in faults]
+    options = [_options(case, fault) for fault in faults]
     if all(options):
         for level in zip_longest(*options):
             chosen = (option or fallback[-1] for option, fallback in zip(level, options, strict=True))
             yield list(dict.fromkeys(change for option in chosen for change in option))
 
 
-def _options(subject: Subject, fault: EngineFault) -> list[list[Change]]:
-    graph = subject.graph
-    marks: list[list[Change]] = [[("mark", name)] for name in fault.hiding[:3] if name not in graph.outputs]
-    if subject.target.format is FP32:
+def _options(case: Case, fault: Finding) -> list[list[Change]]:
+    graph = case.graph
+    marks: list[list[Change]] = [
+        [("mark", name)] for name in fault.hidden_by[:_MOST_MARKS] if name not in graph.outputs
+    ]
+    if case.target.format is FP32:
         return marks
-    blamed = set(fault.blamed)
+    blamed = {fault.node, *fault.repeats}
     around = {
         other.name
         for name in blamed
         for step in (parents, children)
         for other in step(graph, graph.node(name))
     }
-    sets = (blamed, blamed.union(fault.reproducer_nodes), blamed.union(fault.reproducer_nodes, around))
+    sets = (blamed, blamed.union(fault.nodes), blamed.union(fault.nodes, around))
     return marks + [[("keep", name) for name in nodes] for nodes in dict.fromkeys(map(graph.in_order, sets))]
 
 
-def _fixed_model(subject: Subject, metadata: Mapping[str, str]) -> onnx.ModelProto:
+def _fixed_model(case: Case, metadata: Mapping[str, str]) -> onnx.ModelProto:
     """The graph that ran, with the dynamic axes that the user's model has."""
-    graph = subject.build.graph
+    graph = case.build.graph
     types = dict(graph.types)
     for name, kind in graph.types.items():
         if name not in graph.constants and not kind.container:

@@ -1,13 +1,11 @@
 """Sorts things into groups."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
-
-Member = TypeVar("Member")
-Key = TypeVar("Key", bound=Hashable)
 
 
-def grouped(members: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key, list[Member]]:
+def grouped[Member, Key: Hashable](
+    members: Iterable[Member], key: Callable[[Member], Key]
+) -> dict[Key, list[Member]]:
     """In the order in which each key first comes up."""
     groups: dict[Key, list[Member]] = {}
     for member in members:

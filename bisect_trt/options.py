@@ -5,17 +5,19 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from inspect import Signature, signature
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 from bisect_trt.errors import InputError
 from bisect_trt.progress import Listener
 from bisect_trt.settings import Precision
-from bisect_trt.tensors.refusal import quoted
+from bisect_trt.tensors.refusal import closest_name_hint, quoted
 
 # More workers than this rarely have a probe to run, and each holds a CUDA context.
 _DEFAULT_JOBS = 8
+# Each job is a process, and more than this is a slip of the hand.
 _MOST_JOBS = 256
 _SIZES = re.compile(r"(\d{1,18}(\s*[x,]\s*\d{1,18})*)?", re.IGNORECASE)
 
@@ -45,17 +47,19 @@ class Options:
     verbose: bool = False
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Options":
-        """From those of a function's arguments that are options and were given."""
+    def named(cls, **given: Any) -> Self:
+        """None stands for the default."""
         names = cls.__dataclass_fields__
-        return cls(**{name: value for name in names if (value := arguments.get(name)) is not None})
+        if unknown := [name for name in given if name not in names]:
+            raise InputError(f"There is no option {unknown[0]!r}{closest_name_hint(unknown[0], names)}.")
+        return cls(**{name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
         if self.precision is not None and self.precision not in get_args(Precision):
             raise InputError(
                 f"precision must be one of {', '.join(get_args(Precision))}, not {self.precision!r}."
             )
-        if self.observed is not None and self.backend not in (None, "auto"):
+        if self.observed is not None and not self.is_auto:
             raise InputError("Observed tensors are judged without an engine, so leave out the backend.")
         if not isinstance(self.shapes, Mapping):
             raise InputError(f"shapes must be a dict, such as {{'x': (1, 3)}}, not {self.shapes!r}.")
@@ -80,6 +84,10 @@ class Options:
                 raise InputError(f"There is no plugin library at {plugin}.")
 
     @property
+    def is_auto(self) -> bool:
+        return self.backend in (None, "auto")
+
+    @property
     def plugin_paths(self) -> tuple[str, ...]:
         return tuple(str(Path(plugin).resolve()) for plugin in self.plugins)
 
@@ -95,6 +103,15 @@ class Options:
             span = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:.0f}"
             noun = "a whole number" if kind is int else "a number"
             raise InputError(f"{name.replace('_', '-')} must be {noun} {span}, not {value!r}.")
+
+
+def with_keywords(function: Signature) -> Signature:
+    """With each option spelled out in place of the function's last parameter, which takes them all."""
+    *own, rest = function.parameters.values()
+    options = (
+        each for each in signature(Options).parameters.values() if each.name not in function.parameters
+    )
+    return function.replace(parameters=[*own, *(each.replace(kind=rest.KEYWORD_ONLY) for each in options)])
 
 
 def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""Work done in threads, much of it on a guess, with the result of doing it in turn."""
+"""Work done in threads, with the result of doing it in turn, and the two ways in which it is cut short."""
 
 import threading
 from collections import deque
@@ -7,32 +7,37 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from functools import partial
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Self
 
-Item = TypeVar("Item")
-Found = TypeVar("Found")
-
+_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 # One event for each guess that the current work rests on.
 _wrong_guesses: ContextVar[tuple[threading.Event, ...]] = ContextVar("wrong_guesses", default=())
-_doubt = ContextVar("doubt", default=0)
+_priority = ContextVar("priority", default=0)
+
+
+class Stopped(Exception):
+    """The time limit or Ctrl-C has ended the run. A search catches this and returns its best so far."""
 
 
 class Abandoned(Exception):
-    """The result of this work can no longer matter."""
+    """The result of this work can no longer matter. Nothing catches this, so nothing half done is cached."""
+
+
+def checkpoint() -> None:
+    """Called before each costly piece of work."""
+    if (stop := _stop.get()) and stop.is_set():
+        raise Stopped
+    if is_abandoned():
+        raise Abandoned
 
 
 def is_abandoned() -> bool:
     return any(event.is_set() for event in _wrong_guesses.get())
 
 
-def raise_if_abandoned() -> None:
-    if is_abandoned():
-        raise Abandoned
-
-
-def doubt() -> int:
-    """0 for work that is needed, and more the less likely it is to be."""
-    return _doubt.get()
+def priority() -> int:
+    """0 for work that is needed, and lower the less likely it is to be."""
+    return _priority.get()
 
 
 class Guesses:
@@ -41,10 +46,12 @@ class Guesses:
     def __init__(self) -> None:
         self._wrong = threading.Event()
 
-    def start(self, work: Callable[[], Found], doubt: int = 1) -> Future[Found]:
+    def start[Found](self, work: Callable[[], Found], priority: int = -1) -> Future[Found]:
+        """`priority` is relative to the caller's."""
+
         def guess() -> Found:
             _wrong_guesses.set((*_wrong_guesses.get(), self._wrong))
-            _doubt.set(_doubt.get() + doubt)
+            _priority.set(_priority.get() + priority)
             return work()
 
         return in_background(guess)
@@ -52,47 +59,31 @@ class Guesses:
     def abandon(self) -> None:
         self._wrong.set()
 
-    def __enter__(self) -> "Guesses":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.abandon()
 
 
-class Foresight(Generic[Item, Found]):
-    """A function that can be started on a likely argument before the real one is known."""
+def stoppable[Found](work: Callable[[], Found], stop: threading.Event) -> Future[Found]:
+    """Once `stop` is set, each checkpoint raises Stopped, in the work and in all that it has started."""
 
-    def __init__(self, work: Callable[[Item], Found]) -> None:
-        self._work = work
-        self._started: dict[Item, tuple[Guesses, Future[Found]]] = {}
-        self._changing = threading.Lock()
-        # What one guess foresees may be right even if that guess is wrong, so it is not abandoned with it.
-        self._context = copy_context()
+    def watched() -> Found:
+        _stop.set(stop)
+        return work()
 
-    def start(self, likely: Item) -> None:
-        with self._changing:
-            if likely not in self._started:
-                guess = Guesses()
-                future = self._context.run(guess.start, partial(self._work, likely))
-                self._started[likely] = guess, future
-
-    def result(self, item: Item) -> Found:
-        with self._changing:
-            started, self._started = self._started, {}
-        for likely, (guess, _) in started.items():
-            if likely != item:
-                guess.abandon()
-        return started[item][1].result() if item in started else self._work(item)
+    return in_background(watched)
 
 
-def in_background(work: Callable[[], Found]) -> Future[Found]:
+def in_background[Found](work: Callable[[], Found]) -> Future[Found]:
     executor = ThreadPoolExecutor(1)
     future = executor.submit(copy_context().run, work)
     executor.shutdown(wait=False)
     return future
 
 
-def in_parallel(work: Callable[[Item], Found], items: Iterable[Item], jobs: int) -> list[Found]:
+def in_parallel[Item, Found](work: Callable[[Item], Found], items: Iterable[Item], jobs: int) -> list[Found]:
     executor = ThreadPoolExecutor(jobs)
     try:
         futures = [executor.submit(copy_context().run, work, item) for item in items]
@@ -101,7 +92,7 @@ def in_parallel(work: Callable[[Item], Found], items: Iterable[Item], jobs: int)
         executor.shutdown(wait=False, cancel_futures=True)
 
 
-def first(
+def first[Item, Found](
     test: Callable[[Item], Found | None], items: Iterable[Item], jobs: int
 ) -> tuple[Item, Found] | None:
     """The earliest item that passes, whichever test ends first."""
@@ -109,9 +100,9 @@ def first(
     running: deque[tuple[Item, Future[Found | None]]] = deque()
     with Guesses() as guesses:
         while True:
-            raise_if_abandoned()
+            checkpoint()
             for item in islice(remaining, jobs - len(running)):
-                running.append((item, guesses.start(partial(test, item), doubt=len(running))))
+                running.append((item, guesses.start(partial(test, item), priority=-len(running))))
             if not running:
                 return None
             item, future = running.popleft()

@@ -1,75 +1,61 @@
 """The steps of a run, top to bottom."""
 
 import threading
+from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bisect_trt.backends.choose import Choice
-from bisect_trt.backends.engine import Engine
-from bisect_trt.backends.pool import Stopped
+from bisect_trt.assemble import assemble
+from bisect_trt.case.prepare import Workload, prepare
 from bisect_trt.cure import find_cure
 from bisect_trt.errors import MachineError
-from bisect_trt.options import Options
-from bisect_trt.parallel import Foresight, Guesses
-from bisect_trt.progress import Tracker
-from bisect_trt.reduce.probes import ProbeLog
-from bisect_trt.result import Cure, Result
-from bisect_trt.steps.docket import Docket, EngineFaults
-from bisect_trt.steps.intake import take_in
-from bisect_trt.steps.investigate import rehearse
-from bisect_trt.steps.locate import examine_samples
-from bisect_trt.steps.remarks import why_no_cure
-from bisect_trt.steps.summarize import summarize
+from bisect_trt.locate.observe import observe_samples
+from bisect_trt.locate.suspects import locate
+from bisect_trt.parallel import Stopped, stoppable
+from bisect_trt.prefetch import prefetching
+from bisect_trt.result import Finding, Result
+from bisect_trt.state import RunState
+from bisect_trt.triage import hidden_behind, minimize_each
+
+# The system may hand a signal to any thread, and Python acts on it only when the main one wakes.
+_WAKE_SECONDS = 0.1
 
 
-def run_pipeline(model: Any, inputs: Any, options: Options, choice: Choice, tracker: Tracker) -> Result:
-    engine = Engine(choice, options, tracker)
-    alarm = threading.Timer(options.time_limit or 0, engine.stop)
-    if options.time_limit:
+def diagnose(workload: Workload, state: RunState) -> Result:
+    observations = observe_samples(workload, state)
+    suspects, findings, cure = locate(observations, state), list[Finding](), None
+    while suspects:
+        findings += minimize_each(suspects, findings, observations, state)
+        cure = find_cure(observations, findings, workload, state)
+        suspects = [] if cure else hidden_behind(findings, observations, state)
+    return assemble(observations, findings, cure, workload, state)
+
+
+def run_pipeline(model: Any, inputs: Any, state: RunState) -> Result:
+    """The steps run in another thread, so that Ctrl-C only sets the flag, as the time limit does."""
+    alarm = threading.Timer(state.options.time_limit or 0, state.stop)
+    if state.options.time_limit:
         alarm.start()
+    interrupt = None
     try:
-        return _run(model, inputs, options, engine)
+        workload = prepare(model, inputs, state.options)
+        with prefetching(workload, state) as listener:
+            running = stoppable(partial(diagnose, workload, replace(state, emit=listener)), state.stop_flag)
+            try:
+                return _awaited(running)
+            except KeyboardInterrupt as first:
+                interrupt = first
+                state.stop()
+                return _awaited(running)
     except Stopped:
-        raise MachineError("The time limit ran out before there was a verdict.") from None
+        raise interrupt or MachineError("The time limit ran out before there was a verdict.") from None
     finally:
         alarm.cancel()
-        engine.close()
+        state.close()
 
 
-def _run(model: Any, inputs: Any, options: Options, engine: Engine) -> Result:
-    intake = take_in(model, inputs, options, engine)
-    log = ProbeLog(options.resume)
-    with Guesses() as rehearsals:
-        # Cast, run, judge and locate.
-        located = examine_samples(
-            intake, lambda likely: rehearsals.start(partial(rehearse, likely, engine, log))
-        )
-        cures = Foresight(
-            partial(find_cure, engine, located.failing_first, located.precision, intake.model.metadata)
-        )
-        docket = Docket(located, engine, log, options.anonymize, cures.start)
-    cure, notes = None, []
-    try:
-        if located.suspects and not intake.observed:
-            cure = _reduce_and_cure(engine, docket, cures)
-            notes = located.other_type.result() if located.other_type else []
-            # Here, so that Ctrl-C during the wait keeps the findings.
-            located.examination.inspected()
-        if located.precision and not cure:
-            notes = [*why_no_cure(intake, located.examination, located.precision.keeping), *notes]
-    except (Stopped, KeyboardInterrupt):
-        engine.stop()
-    return summarize(intake, located, docket.findings, cure, notes)
-
-
-def _reduce_and_cure(
-    engine: Engine, docket: Docket, cures: Foresight[EngineFaults, Cure | None]
-) -> Cure | None:
-    if not docket.engine_faults:
-        # The cure of a precision fault is known already, so its build need not wait for the reduction.
-        cures.start(())
-    docket.reduce_all()
-    while True:
-        engine.tracker.begin("cure")
-        if (cure := cures.result(docket.engine_faults)) or not docket.look_further():
-            return cure
+def _awaited(running: Future[Result]) -> Result:
+    while not running.done():
+        wait([running], _WAKE_SECONDS)
+    return running.result()

@@ -104,6 +104,11 @@ class Reproducer:
     # Whether onnx's reference evaluator gives onnxruntime's result. None where it was not or cannot be run.
     references_agree: bool | None = None
     history: tuple[Shrink, ...] = ()
+    # Where the engine gave no result: whether the builder refused it, so that no GPU is needed to see that;
+    # the signal or CUDA error of a crash; the seconds after which a hang was ended.
+    from_builder: bool = False
+    crash_code: str | None = None
+    timeout: int | None = None
 
 
 @dataclass(frozen=True)
@@ -131,6 +136,12 @@ class Finding:
     # As seen in the user's whole model.
     mismatch: Mismatch | None = None
     reproducer: Reproducer | None = None
+    # The index of the sample that shows it.
+    sample: int = 0
+    # Tensors whose marking as an output makes the reproducer's fault go.
+    hidden_by: tuple[str, ...] = ()
+    # It comes and goes, between builds or between executions of one engine.
+    intermittent: bool = False
 
     @property
     def headline(self) -> str:

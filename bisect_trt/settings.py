@@ -1,10 +1,22 @@
 """How engines are built, and what builds them. Workers import this, so it stays light."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 Typing = Literal["strong", "weak"]
+
+
+class Product(NamedTuple):
+    module: str
+    title: str
+
+
+# By the name of the backend and of its package, the preferred one first.
+TENSORRTS = {
+    "tensorrt": Product("tensorrt", "TensorRT"),
+    "tensorrt-rtx": Product("tensorrt_rtx", "TensorRT for RTX"),
+}
 
 
 @dataclass(frozen=True)
@@ -22,7 +34,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Runtime:
-    # "tensorrt", "tensorrt-rtx", "emulator", "observed", or the class name of a user's backend.
+    # A key of TENSORRTS, "emulator", "observed", or the class name of a user's backend.
     name: str
     version: str = ""
     gpu: str = ""
@@ -32,4 +44,4 @@ class Runtime:
 
     @property
     def is_tensorrt(self) -> bool:
-        return self.name in ("tensorrt", "tensorrt-rtx")
+        return self.name in TENSORRTS

@@ -6,7 +6,7 @@ import sys
 from typing import Any, TextIO
 
 from bisect_trt.errors import MachineError
-from bisect_trt.report.text import printable
+from bisect_trt.text import printable
 
 
 def guard_streams() -> None:

@@ -51,7 +51,7 @@ from timed_command import engine_seconds
 
 from bisect_trt.backends.protocol import Failure
 from bisect_trt.backends.tensorrt import supports_weak_typing
-from bisect_trt.diagnose.subject import Subject, Target
+from bisect_trt.case.case import Target
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.export import to_model, value_info
 from bisect_trt.graph.formats import FP32
@@ -130,7 +130,7 @@ def prepare(case: Case, scratch: Path, backend: str) -> tuple[Path, Task]:
     """Writes all that Polygraphy and its check script read."""
     model = load_model(case.model)
     feeds = load_feeds(case.inputs, model.specs)[0]
-    subject = Subject.of(model.fitted(feeds), feeds, Target(FP32, Settings()))
+    subject = Prepared.of(model.fitted(feeds), feeds, Target(FP32, Settings()))
     graph = subject.graph
     if any(node.op in MEASURES for node in graph.nodes):
         # As Polygraphy advises, since it cannot cut through the computation of a shape.

@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -30,15 +30,16 @@ import onnxruntime
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import bisect_trt
-from bisect_trt.backends.choose import choose_backend
+from bisect_trt.backends.choose import start_workers
 from bisect_trt.backends.engine import Build, Engine
 from bisect_trt.backends.protocol import Run
+from bisect_trt.case.prepare import prepare
 from bisect_trt.graph.formats import BF16, FP16
+from bisect_trt.locate.observe import observe_samples
+from bisect_trt.locate.suspects import locate
 from bisect_trt.options import Options
-from bisect_trt.progress import Tracker
 from bisect_trt.settings import Precision
-from bisect_trt.steps.intake import take_in
-from bisect_trt.steps.locate import examine_samples
+from bisect_trt.state import RunState
 from bisect_trt.tensors.spec import Tensors
 from tests.random_graphs import random_graph
 
@@ -110,14 +111,17 @@ def examine_case(options: Options, deadline: float, case: Case) -> Record | None
         return None
     started = time.perf_counter()
     model, feeds = random_graph(case.seed, case.nodes)
-    witness: Any = Witness(Engine(choose_backend(options), options, Tracker(None)))
-    with closing(witness):
-        located = examine_samples(take_in(model, feeds, Options(case.precision), witness))
+    options = replace(options, precision=case.precision)
+    with closing(RunState.open(options, start_workers(options))) as state:
+        witness: Any = Witness(state.engine)
+        watched = replace(state, engine=witness)
+        observations = observe_samples(prepare(model, feeds, options), watched)
+        suspects = locate(observations, watched)
     truth, outputs = true_values(model, feeds), {output.name for output in model.graph.output}
-    plain = [located.examination.run]
+    plain = [observations[0].run]
     plain += (run for build, run in witness.runs if set(build.graph.outputs) == outputs)
     return {
-        "verdict": located.suspects[0].finding.verdict if located.suspects else "healthy",
+        "verdict": suspects[0].finding.verdict if suspects else "healthy",
         "failure": next((run.failure.verdict for run in plain if run.failure), None),
         "error": worst_error(plain, truth),
         "marked_error": worst_error((run for _, run in witness.runs), truth),
@@ -180,8 +184,8 @@ def record_all(
 def examine_all(path: Path, cases: list[Case], backend: str, jobs: int, seconds: float) -> None:
     options = Options(backend=backend, jobs=jobs)
     try:
-        with closing(Engine(choose_backend(options), options, Tracker(None))) as engine:
-            print(f"Hunting on {engine.runtime.name} {engine.runtime.version}", file=sys.stderr)
+        with closing(RunState.open(options, start_workers(options))) as state:
+            print(f"Hunting on {state.engine.runtime.name} {state.engine.runtime.version}", file=sys.stderr)
         # A graph has two builds going at once, so workers stay busy while others are judged.
         record_all(
             path, cases, partial(examine_case, options, time.time() + seconds), ThreadPoolExecutor(jobs)

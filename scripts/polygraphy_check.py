@@ -77,14 +77,14 @@ def cast_candidate(path: Path, saved: Tensors, precision: str) -> tuple[bytes, T
 def error_signature(failure: Failure, model: bytes) -> list[str]:
     import onnx
 
-    from bisect_trt.reduce.faults import signature
+    from bisect_trt.judge.faults import signature
 
     nodes = onnx.load_from_string(model).graph.node
     return signature(failure, {name for node in nodes for name in (node.name, *node.input, *node.output)})
 
 
 def is_wrong(run: Run, saved: Tensors, tolerance: float) -> bool:
-    from bisect_trt.diagnose.compare import distance
+    from bisect_trt.compare import distance
 
     return any(distance(actual, saved[name]).error > tolerance for name, actual in run.outputs.items())
 

@@ -22,19 +22,16 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import bisect_trt
-from bisect_trt.backends.choose import Choice
-from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.pool import Pool
 from bisect_trt.backends.protocol import Failure, Job, Run
 from bisect_trt.backends.tensorrt.build import build_error
-from bisect_trt.diagnose.subject import Subject
+from bisect_trt.case.case import Case
+from bisect_trt.case.prepare import prepare
 from bisect_trt.graph.export import to_model
 from bisect_trt.graph.model import LOW_TYPES
 from bisect_trt.graph.ops import is_random
 from bisect_trt.options import Options
-from bisect_trt.progress import Tracker
 from bisect_trt.settings import Precision, Runtime
-from bisect_trt.steps.intake import take_in
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "bf16")
 BUILD_SECONDS = 60
@@ -59,7 +56,7 @@ class Builder:
         self._pool = Pool(cloudpickle.dumps(BuildOnly()), 1)
         self._errors: Any = dbm.open(str(cache), "c") if cache else {}  # noqa: SIM115
 
-    def error(self, subject: Subject) -> str:
+    def error(self, subject: Case) -> str:
         build = subject.build
         job = Job(to_model(build.graph).SerializeToString(), ".", build.feeds, build.settings)
         key = hashlib.sha256(job.model + repr(job.feeds.keys()).encode()).hexdigest()
@@ -76,7 +73,7 @@ def as_array(value: Any) -> Any:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def reference_gap(case: Any, subject: Subject) -> str:
+def reference_gap(case: Any, subject: Case) -> str:
     """How the reference differs from the outputs that the case expects, if it does."""
     ends = (*case.model.graph.input, *case.model.graph.output)
     # The reference computes a 16-bit case in fp32, and the case's own outputs are rounded.
@@ -103,9 +100,8 @@ def outcomes(case: Any, builder: Builder | None) -> Iterator[tuple[str, Outcome]
             result = bisect_trt.bisect(case.model, feeds, precision, "emulator", progress=False)
             yield precision, ("ran", result.verdict)
             options = Options(precision)
-            intake = take_in(case.model, feeds, options, Engine(Choice("emulator"), options, Tracker(None)))
-            subject = intake.subject(intake.samples[0], precision).as_given
-            intake.engine.close()
+            workload = prepare(case.model, feeds, options)
+            subject = workload.case(workload.samples[0], precision).as_given
             onnx.checker.check_model(to_model(subject.build.graph), full_check=True)
             if not any(is_random(n, subject.graph) for n in subject.graph.nodes):
                 gap = reference_gap(case, subject)

@@ -22,21 +22,24 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bisect_trt.backends.choose import Choice
+import threading
+
 from bisect_trt.backends.emulator import run_emulated
 from bisect_trt.backends.engine import Build, Engine
 from bisect_trt.backends.protocol import Run
-from bisect_trt.diagnose.compare import MASK_SIZE, rms
-from bisect_trt.diagnose.marked import look_inside
-from bisect_trt.diagnose.subject import Subject
+from bisect_trt.case.case import Case
+from bisect_trt.case.prepare import Workload, prepare
+from bisect_trt.compare import MASK_SIZE, rms
 from bisect_trt.graph.arrays import rounded
 from bisect_trt.graph.model import FLOAT, Node
+from bisect_trt.locate.marked import run_marked
+from bisect_trt.locate.observe import observe_samples
+from bisect_trt.locate.suspects import locate
 from bisect_trt.options import Options
 from bisect_trt.parallel import in_background
 from bisect_trt.progress import Tracker
 from bisect_trt.settings import Precision, Runtime
-from bisect_trt.steps.intake import Intake, take_in
-from bisect_trt.steps.locate import examine_samples
+from bisect_trt.state import RunState
 from bisect_trt.tensors.spec import Array
 from scripts.models import INPUTS_FILE, MODEL_FILE, fetch
 from tests.planted import run_spoiled
@@ -103,10 +106,10 @@ class FaultyEngine(Engine):
     runtime = Runtime("planted")
 
     def __init__(self, fault: Fault | None) -> None:
-        super().__init__(Choice("planted"), Options(jobs=1), Tracker(None))
+        super().__init__(Options(backend="emulator", jobs=1), None, threading.Event(), Tracker(None))
         self._fault = fault
 
-    def expect_probes(self, *_: object) -> None:
+    def warm_up(self, *_: object) -> None:
         """It needs no workers."""
 
     @np.errstate(all="ignore")
@@ -120,12 +123,12 @@ class FaultyEngine(Engine):
         return Run(outputs)
 
 
-def first_suspect(intake: Intake, subject: Subject, fault: Fault) -> str | None:
-    engine = FaultyEngine(fault)
+def first_suspect(workload: Workload, case: Case, fault: Fault) -> str | None:
+    state = replace(RunState.open(workload.options), engine=FaultyEngine(fault))
     # The first node to fail its replay is the first suspect, so the slower steps run only if none does.
-    if deviations := look_inside(subject, engine, in_background(Run)).deviations:
-        return subject.graph.producer[deviations[0].tensor].name
-    suspects = examine_samples(replace(intake, engine=engine)).suspects
+    if deviations := run_marked(case, state, in_background(Run)).deviations:
+        return case.graph.producer[deviations[0].tensor].name
+    suspects = locate(observe_samples(workload, state), state)
     return suspects[0].finding.node if suspects else None
 
 
@@ -148,35 +151,35 @@ def fails_polygraphy(actual: Array, expected: Array) -> Array:
     return np.logical_or.accumulate(np.logical_or.accumulate(reached[::-1, ::-1], 0), 1)[-2::-1, -2::-1]
 
 
-def victims(subject: Subject, kind: str) -> list[Node]:
+def victims(case: Case, kind: str) -> list[Node]:
     def suits(node: Node) -> bool:
-        result = subject.graph.type_of(node.writes[0])
-        if result.dtype != FLOAT or node.writes[0] in subject.static:
+        result = case.graph.type_of(node.writes[0])
+        if result.dtype != FLOAT or node.writes[0] in case.static:
             return False
         if kind == "swapped axes":
             return sum(axis != 1 for axis in result.shape or ()) > 1
         return kind != "inf" or node.op in ("Conv", "Relu")
 
-    return list(filter(suits, subject.graph.nodes))
+    return list(filter(suits, case.graph.nodes))
 
 
 def study(model: str, precision: Precision, kinds: Sequence[str], seed: int) -> Iterator[Outcome]:
     folder, engine = fetch(model), FaultyEngine(None)
-    intake = take_in(folder / MODEL_FILE, folder / INPUTS_FILE, Options(precision), engine)
-    subject = intake.subject(intake.samples[0], precision)
-    held, expected = subject.target.format, subject.reference.fetch(subject.graph.tensors)
-    healthy = engine.run(subject.marking(list(expected)).build).outputs
+    workload = prepare(folder / MODEL_FILE, folder / INPUTS_FILE, Options(precision))
+    case = workload.case(workload.samples[0], precision)
+    held, expected = case.target.format, case.reference.fetch(case.graph.tensors)
+    healthy = engine.run(case.marking(list(expected)).build).outputs
     # A fault changes no tensor before its own, so those fail as they do in the healthy engine.
     fails = [fails_polygraphy(healthy[name], array) for name, array in expected.items()]
     chance = random.Random(f"{seed} {model} {precision}")
     for kind in kinds:
-        fault = Fault(kind, chance.choice(victims(subject, kind)), chance.random())
+        fault = Fault(kind, chance.choice(victims(case, kind)), chance.random())
         tensor = fault.node.writes[0]
         wrong = rounded(fault.spoil(healthy[tensor]), held.numpy)
         counts = kind == "wrong type" or is_beyond_rounding(wrong, healthy[tensor], held.unit)
         false_alarms = np.any(fails[: list(expected).index(tensor)], axis=0)
         peer = fails_polygraphy(wrong, expected[tensor]) & ~false_alarms
-        yield Outcome(model, precision, fault, counts, first_suspect(intake, subject, fault), peer)
+        yield Outcome(model, precision, fault, counts, first_suspect(workload, case, fault), peer)
 
 
 def plan(count: int, seed: int) -> dict[tuple[str, Precision], list[str]]:

@@ -15,11 +15,13 @@ import onnx
 import pytest
 
 import bisect_trt
-from bisect_trt import InputError, Result, assert_healthy, bisect, bisect_each
+from bisect_trt import InputError, Result, assert_healthy, bisect, bisect_each, triage
+from bisect_trt.locate import suspects
 from bisect_trt.options import Options
 from bisect_trt.report.record import result_json
 from bisect_trt.tensors.feeds import load_observed
 from tests.planted import Crashes, FailsToBuild, Hangs, Planted, case, chain
+from tests.reduce.in_process import stopping_at
 from tests.shell import has_ended, wait_until
 
 OVERFLOW, OVERFLOW_INPUTS, _ = case("layer_norm_pow")
@@ -43,21 +45,20 @@ def no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-def stop_before_reducing(event):
+def unreduced(backend, **options):
     """Each probe of a crash or a hang costs a new process."""
-    if event.step == "reduce":
-        raise KeyboardInterrupt
+    with stopping_at(triage, "minimize"):
+        return bisect(*chain(1), "fp32", backend, **options, **QUIET)
 
 
-STOPPED = {"progress": stop_before_reducing, "jobs": 1}
 CALLS = {
     "healthy": lambda: bisect(*chain(3), "fp16", "emulator", **QUIET),
     "untested": lambda: bisect(*chain(3), "fp16", **QUIET),
     "precision": lambda: bisect(OVERFLOW, OVERFLOW_INPUTS, "fp16", "emulator", **QUIET),
     "miscompile": lambda: bisect(*chain(3), "bf16", Planted("n1"), **QUIET),
     "build_failure": lambda: bisect(*chain(2), "fp16", FailsToBuild("n1"), **QUIET),
-    "crash": lambda: bisect(*chain(1), "fp32", Crashes("n0"), **STOPPED),
-    "hang": lambda: bisect(*chain(1), "fp32", Hangs("n0"), timeout=0.3, **STOPPED),
+    "crash": lambda: unreduced(Crashes("n0")),
+    "hang": lambda: unreduced(Hangs("n0"), timeout=0.3),
 }
 
 
@@ -133,6 +134,15 @@ def test_keyboard_interrupt_stops_the_busy_workers(tmp_path):
     wait_until(lambda: all(has_ended(int(path.name)) for path in tmp_path.iterdir()))
 
 
+def test_ctrl_c_during_the_search_for_precision_faults_keeps_a_miscompile():
+    with stopping_at(suspects, "precision_faults"):
+        result = bisect(OVERFLOW, OVERFLOW_INPUTS, "fp16", Planted("n20"), **QUIET)
+    assert (result.verdict, result.stopped) == ("miscompile", True)
+    assert [finding.node for finding in result.findings] == ["n20"]
+    with stopping_at(suspects, "precision_faults"), pytest.raises(KeyboardInterrupt):
+        bisect(OVERFLOW, OVERFLOW_INPUTS, "fp16", "emulator", **QUIET)
+
+
 def test_a_script_with_no_main_guard_runs_once(tmp_path):
     script = f"""
 import bisect_trt
@@ -178,6 +188,7 @@ def test_a_time_limit_stops_only_its_own_model(monkeypatch):
         {"keep_fp32": 3},
         {"plugins": "none.so"},
         {"progress": "yes"},
+        {"timelimit": 5},
     ],
     ids=str,
 )

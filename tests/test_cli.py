@@ -9,7 +9,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import onnx
@@ -17,8 +16,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from bisect_trt import Result
-from bisect_trt.report.text import printable
 from bisect_trt.tensors.feeds import load_observed
+from bisect_trt.text import printable
 from tests.planted import case, chain
 from tests.shell import Shell
 
@@ -139,7 +138,7 @@ def test_a_read_only_folder_is_refused(shell):
 
 def test_a_full_disk_is_no_answer_and_leaves_no_half_result(shell):
     def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
     assert_one_line(shell.run(HEALTHY, *EMULATOR, preexec_fn=limit_file_size), 3, "cannot write")
     assert list((shell.folder / "bisect-graph").iterdir()) == []
@@ -291,19 +290,15 @@ def test_each_of_several_models_gets_a_folder_of_its_own(shell):
     assert [Result.load(shell.folder / folder).verdict for folder in folders] == ["healthy"] * 2
 
 
-@pytest.mark.parametrize(("workers", "delay"), [(1, 0.03), (4, 0), (6, 0)])
-def test_ctrl_c_while_workers_are_launched_leaves_no_traceback(shell, workers, delay):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ctrl_c_while_workers_are_launched_leaves_no_traceback(shell, workers):
     onnx.save(chain(5)[0], shell.folder / "a.onnx")
 
     def has_launched(process):
         return sum("--process-name" in child.cmdline() for child in process.children()) >= workers
 
-    def send(group, signal_number):
-        time.sleep(delay)
-        os.killpg(group, signal_number)
-
-    arguments = ["a.onnx", "--backend", "backends:StallsWhenReducing", "--jobs", 16]
-    assert shell.interrupt(*arguments, send=send, when=has_launched).returncode in (1, 3)
+    arguments = ["a.onnx", "--backend", "backends:Stalls", "--jobs", 16]
+    assert_one_line(shell.interrupt(*arguments, send=os.killpg, when=has_launched), 3, "Interrupted")
 
 
 @pytest.mark.parametrize(("backend", "status"), [("Stalls", 3), ("StallsWhenReducing", 1)])

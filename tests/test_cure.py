@@ -9,11 +9,10 @@ from onnx import TensorProto
 
 from bisect_trt import BuildError, bisect
 from bisect_trt.backends.emulator import Emulator
-from bisect_trt.backends.pool import Stopped
-from bisect_trt.diagnose import keeping, trimming
 from bisect_trt.graph.load import load_model
+from bisect_trt.precision import search, trimming
 from tests import planted
-from tests.diagnose.test_precision import (
+from tests.precision.test_faults import (
     Layers,
     angles_round_far_from_the_cosine,
     checked,
@@ -21,6 +20,7 @@ from tests.diagnose.test_precision import (
     result_overflows,
     variance_cancels,
 )
+from tests.reduce.in_process import stopping_at
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_node_that_is_plainly_needed_costs_one_probe():
     norms = [build.rms_norm(f"norm_{index}", build.between(300, 1000)) for index in range(10)]
     # Spare, and tried last.
     harmless = build.op("Tanh", build.op("Exp", build.between(-1, 20)))
-    with mock.patch.object(keeping, "emulated_outputs", wraps=keeping.emulated_outputs) as probe:
+    with mock.patch.object(search, "emulated_outputs", wraps=search.emulated_outputs) as probe:
         result = checked(build.model(build.op("Concat", *norms, harmless, axis=0)), "fp16")
     assert len(result.keep_fp32) == 30
     assert probe.call_count < 45
@@ -50,7 +50,7 @@ def test_a_node_that_is_plainly_needed_costs_one_probe():
 
 def test_stopping_the_search_for_a_cure_keeps_the_finding():
     build = Layers()
-    with mock.patch.object(trimming, "drop_all_spare", side_effect=Stopped):
+    with stopping_at(trimming, "drop_all_spare"):
         result = checked(build.finish(result_overflows(build)), "fp16")
     assert (result.findings[0].node, result.stopped, result.cure) == ("culprit/square", True, None)
 
@@ -136,13 +136,13 @@ def test_no_node_of_a_cure_for_the_users_own_bound_can_be_dropped():
 
 
 def test_hundreds_of_nodes_that_all_have_to_stay_are_tried_in_runs(monkeypatch):
-    monkeypatch.setattr(keeping, "_MOST_WORK", 100_000)
+    monkeypatch.setattr(search, "_MOST_WORK", 100_000)
     build = Layers()
     tensor = build.between(1, 1.2)
     for _ in range(400):
         tensor = build.op("Add", tensor, build.constant(0.0003))
     case = build.model(tensor, build.op("Tanh", build.x(4, 16)))
-    with mock.patch.object(keeping, "emulated_outputs", wraps=keeping.emulated_outputs) as probe:
+    with mock.patch.object(search, "emulated_outputs", wraps=search.emulated_outputs) as probe:
         result = checked(case, "bf16", atol=0.01)
     assert not result.cure.minimal
     assert any("in runs" in note for note in result.notes)
@@ -157,7 +157,7 @@ def test_many_repeats_are_blamed_before_each_is_tried_for_the_cure():
     unused = build.op("Mul", build.rms_norm("unused", build.between(300, 1000)), build.constant(0))
     case = build.model(build.op("Concat", *norms, unused, axis=0))
     runs_before_blame = []
-    with mock.patch.object(keeping, "emulated_outputs", wraps=keeping.emulated_outputs) as probe:
+    with mock.patch.object(search, "emulated_outputs", wraps=search.emulated_outputs) as probe:
 
         def listen(progress):
             if (progress.news or "").startswith("precision at"):

@@ -25,7 +25,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHELLS = ("sh", "bash", "shell")
 NOT_RUN = re.compile(r"# (Needs|Takes) ")
 SETUP = re.compile(
-    r"(\S*python3? -m |uv )?(\S*/)?(pip|venv|pytest)\b|git clone |\.ci/run|(\.|source) \S*activate"
+    r"(\S*python[\d.]* -m |uv )?(\S*/)?(pip|venv|pytest)\b|git clone |\.ci/run|(\.|source) \S*activate"
 )
 FLAGS = {flag for parameter in typer.main.get_command(app).params for flag in parameter.opts} | {"--help"}
 

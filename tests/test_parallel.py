@@ -2,7 +2,18 @@ import threading
 
 import pytest
 
-from bisect_trt.parallel import Abandoned, Foresight, Guesses, first, in_background, in_parallel, is_abandoned
+from bisect_trt.cache import Cache
+from bisect_trt.parallel import (
+    Abandoned,
+    Guesses,
+    Stopped,
+    checkpoint,
+    first,
+    in_background,
+    in_parallel,
+    is_abandoned,
+    stoppable,
+)
 
 
 def test_the_earliest_item_wins_even_if_a_later_one_ends_first():
@@ -55,28 +66,28 @@ def test_all_that_a_guess_started_is_abandoned_with_it():
     assert not is_abandoned()
 
 
-def test_foreseen_work_is_done_once_and_a_wrong_guess_is_dropped():
-    calls, asked, dropped = [], threading.Event(), threading.Event()
+def test_a_stop_reaches_all_that_the_work_started():
+    stop, started = threading.Event(), threading.Event()
 
-    def work(item):
-        calls.append(item)
-        if item == "wrong" and asked.wait(30) and is_abandoned():
-            dropped.set()
-        return item.upper()
+    def search():
+        return first(
+            lambda _: in_background(lambda: (started.set(), stop.wait(30), checkpoint())).result(), [0], 1
+        )
 
-    foresight = Foresight(work)
-    for likely in ("wrong", "right", "right"):
-        foresight.start(likely)
-    assert (foresight.result("right"), foresight.result("unforeseen")) == ("RIGHT", "UNFORESEEN")
-    asked.set()
-    assert dropped.wait(30)
-    assert sorted(calls) == ["right", "unforeseen", "wrong"]
+    running = stoppable(search, stop)
+    assert started.wait(30)
+    stop.set()
+    assert isinstance(running.exception(), Stopped)
+    checkpoint()
 
 
-def test_what_a_wrong_guess_foresaw_can_still_be_used():
-    go_on = threading.Event()
-    foresight = Foresight(lambda item: go_on.wait(30) and not is_abandoned() and item)
-    with Guesses() as guesses:
-        guesses.start(lambda: foresight.start("right")).result()
-    go_on.set()
-    assert foresight.result("right") == "right"
+def test_an_answer_is_worked_out_once_and_an_abandoned_one_is_not_kept():
+    cache, calls = Cache(), []
+
+    def abandoned():
+        raise Abandoned
+
+    with pytest.raises(Abandoned):
+        cache.answer("question", abandoned)
+    answers = in_parallel(lambda _: cache.answer("question", lambda: calls.append(1) or 42), range(8), 8)
+    assert (answers, calls) == ([42] * 8, [1])

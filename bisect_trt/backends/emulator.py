@@ -14,10 +14,11 @@ import onnxruntime
 
 from bisect_trt.backends.reference import Program, ReferenceFailure
 from bisect_trt.errors import BuildError
+from bisect_trt.graph.additions import Additions
 from bisect_trt.graph.arrays import as_type, derived, stored
 from bisect_trt.graph.cast import widen, with_boundary_casts
 from bisect_trt.graph.load import load_model
-from bisect_trt.graph.model import FLOAT, LOW_TYPES, Body, Graph, Node, TensorType, all_nodes, unused_name
+from bisect_trt.graph.model import FLOAT, LOW_TYPES, Body, Graph, Node, all_nodes
 from bisect_trt.graph.ops import MOVES, PRODUCTS
 from bisect_trt.graph.retype import cast_node
 from bisect_trt.tensors.spec import Array, Tensors
@@ -55,9 +56,13 @@ def emulate(graph: Graph, tf32: bool, noise: Noise | None = None) -> Graph:
     """An fp32 graph that rounds as `graph` would. Its tensors have the same names."""
     typed = with_boundary_casts(replace(graph, declared={}, originals={}), outputs=())
     wide = widen(typed)
-    emulation = _Emulation(typed, wide, tf32, noise)
-    nodes = emulation.convert(wide.nodes)
-    return replace(wide, nodes=nodes, constants=emulation.constants, types=emulation.types)
+    held = {
+        name: derived(array, ("rounded", dtype), partial(_as_stored, array, dtype))
+        for name, array in wide.constants.items()
+        if typed.dtype(name) in LOW_TYPES and array.dtype != (dtype := typed.types[name].numpy)
+    }
+    emulation = _Emulation(typed, replace(wide, constants={**wide.constants, **held}), tf32, noise)
+    return emulation.additions.graph_of(emulation.convert(wide.nodes))
 
 
 def _as_stored(constant: Array, dtype: np.dtype[Any]) -> Array:
@@ -69,27 +74,20 @@ class _Emulation:
         self._typed, self._tf32, self._noise = typed, tf32, noise
         self._typed_nodes = {node.name: node for node in all_nodes(typed.nodes)}
         self._node_names = {node.name for node in all_nodes(wide.nodes)}
-        self.types, self.constants = dict(wide.types), dict(wide.constants)
-        for name, array in wide.constants.items():
-            if typed.dtype(name) in LOW_TYPES:
-                dtype = typed.types[name].numpy
-                if array.dtype != dtype:
-                    self.constants[name] = derived(
-                        array, ("rounded", dtype), partial(_as_stored, array, dtype)
-                    )
+        self._wide, self.additions = wide, Additions(wide, "emulated")
 
     def convert(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
         done: list[Node] = []
-        shaken: dict[tuple[str, float], str] = {}
+        perturbed: dict[tuple[str, float], str] = {}
         for node in nodes:
             node = node.with_bodies(lambda body: Body(self.convert(body.nodes), body.inputs, body.outputs))
             operands = list(node.inputs)
             for slot, name in enumerate(node.inputs if node.name in self._typed_nodes else ()):
                 original = self._typed_nodes[node.name]
                 if self._noise and (size := self._noise(original, slot)):
-                    if (name, size) not in shaken:
-                        shaken[name, size] = self._shake(name, size, done)
-                    operands[slot] = shaken[name, size]
+                    if (name, size) not in perturbed:
+                        perturbed[name, size] = self._perturb(name, size, done)
+                    operands[slot] = perturbed[name, size]
                 if self._tf32 and node.op in PRODUCTS and slot < 2 and self._typed.dtype(name) == FLOAT:
                     operands[slot] = self._round_to_tf32(operands[slot], done)
             if tuple(operands) != node.inputs:
@@ -103,32 +101,21 @@ class _Emulation:
             yield node
             return
         # Even results that need no rounding, such as TopK's indices, so that all keep their order.
-        unrounded = {name: self._like(name, self.types[name].dtype) for name in node.writes}
+        new_name = self.additions.new_name
+        unrounded = {name: new_name(like=name) for name in node.writes}
         yield node.writing(unrounded)
         for name, source in unrounded.items():
             if (dtype := self._typed.dtype(name)) in LOW_TYPES:
-                source = self._like(name, dtype)
+                source = new_name(like=name, dtype=dtype)
                 yield cast_node(unrounded[name], source, dtype, self._node_names)
-            yield cast_node(source, name, self.types[name].dtype, self._node_names)
+            yield cast_node(source, name, self._wide.dtype(name), self._node_names)
 
-    def _shake(self, name: str, size: float, done: list[Node]) -> str:
-        factor = self._add("RandomUniformLike", [name], done)
-        done[-1] = done[-1].with_attributes(low=1 - size, high=1 + size)
-        return self._add("Mul", [name, factor], done)
+    def _perturb(self, name: str, size: float, done: list[Node]) -> str:
+        add = partial(self.additions.append, done, like=name)
+        return add("Mul", name, add("RandomUniformLike", name, low=1 - size, high=1 + size))
 
     def _round_to_tf32(self, name: str, done: list[Node]) -> str:
+        add = partial(self.additions.append, done, like=name)
         # Veltkamp's splitting keeps the top 11 bits, and unlike fp16 it keeps the range.
-        factor = self._like(name, FLOAT)
-        self.constants[factor], self.types[factor] = np.array(2**13 + 1, np.float32), TensorType(FLOAT, ())
-        scaled = self._add("Mul", [name, factor], done)
-        return self._add("Sub", [scaled, self._add("Sub", [scaled, name], done)], done)
-
-    def _add(self, op: str, operands: list[str], done: list[Node]) -> str:
-        result = self._like(operands[0], FLOAT)
-        done.append(Node(unused_name(result, self._node_names), op, tuple(operands), (result,)))
-        return result
-
-    def _like(self, name: str, dtype: int) -> str:
-        new = unused_name(f"emulated_{len(self.types)}", self.types)
-        self.types[new] = TensorType(dtype, self.types[name].shape)
-        return new
+        scaled = add("Mul", name, self.additions.constant(2**13 + 1))
+        return add("Sub", scaled, add("Sub", scaled, name))

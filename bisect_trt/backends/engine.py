@@ -1,35 +1,50 @@
 """The backend under test, as one call sees it: graphs go in and runs come out, from any thread."""
 
 import hashlib
-import tempfile
+import inspect
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from bisect_trt.backends.choose import Choice
+from bisect_trt.backends.choose import tensorrt_name
 from bisect_trt.backends.emulator import Emulator, run_emulated
-from bisect_trt.backends.pool import Pool, Stopped, pool_for
+from bisect_trt.backends.pool import Pool, pool_for
 from bisect_trt.backends.protocol import Failure, Job, Run
 from bisect_trt.backends.reference import ReferenceFailure
+from bisect_trt.backends.store import WeightStore, array_digest
 from bisect_trt.backends.tensorrt import supports_weak_typing
 from bisect_trt.backends.worker import BackendRunner
 from bisect_trt.errors import MachineError, NoGpuError
-from bisect_trt.graph.arrays import derived, stored
-from bisect_trt.graph.export import is_weight, to_model
+from bisect_trt.graph.export import to_model
 from bisect_trt.graph.model import Graph
 from bisect_trt.options import Options
-from bisect_trt.parallel import in_background, in_parallel, raise_if_abandoned
+from bisect_trt.parallel import Stopped, checkpoint, in_background
 from bisect_trt.progress import Tracker
 from bisect_trt.settings import Runtime, Settings
-from bisect_trt.tensors.spec import Array, Tensors
+from bisect_trt.tensors.spec import Tensors
 
 _EMULATOR = Runtime("emulator", Emulator.version)
-# A weight of this size is worth a thread to hash, convert and write.
-_LARGE_BYTES = 1 << 20
+_OBSERVED = Runtime("observed")
+# The default timeout. It is several times what any build has been seen to take.
+_BASE_SECONDS, _SECONDS_A_NODE, _SECONDS_A_BYTE = 30, 0.5, 1e-6
+# TensorRT proper times its tactics, which takes far longer than any other backend needs.
+_TACTIC_TIMING = 10
+# A probe need not be sure of a hang, since verification waits the whole time.
+_PROBE_SHARE, _PAST_THE_SLOWEST = 1 / 6, 5
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    # Saved tensors can only be judged.
+    build: bool
+    # The emulator's results are the judge's own, so they are never wrong and never vary.
+    miscompile: bool
+    # It lists its fused layers, and returns debug tensors.
+    inspect: bool
+    # It executes each engine many times by itself, to show a race.
+    repeat: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,41 +58,45 @@ class Build:
 
 
 class Engine:
-    def __init__(self, choice: Choice, options: Options, tracker: Tracker) -> None:
-        self._choice, self._options, self.tracker = choice, options, tracker
-        self._pool: Pool | None = choice.pool
-        self._stop = threading.Event()
-        self._scratch = tempfile.TemporaryDirectory(prefix="bisect-trt-", ignore_cleanup_errors=True)
-        self._stored: set[str] = set()
-        self._storing: dict[str, threading.Lock] = {}
-        self._slowest, self._is_probing = 0.0, False
-        self.jobs = options.workers
-        self.fallback = "no TensorRT is installed" if choice.may_fall_back and not choice.pool else None
+    def __init__(self, options: Options, pool: Pool | None, stop: threading.Event, progress: Tracker) -> None:
+        self._options, self._pool, self._stop, self._progress = options, pool, stop, progress
+        self._weights = WeightStore(options.workers, stop)
+        self._slowest = 0.0
+        # Why the emulator stands in. `auto` may turn to it, and a named backend may not.
+        is_missing = options.is_auto and not pool and options.observed is None
+        self.fallback = "no TensorRT is installed" if is_missing else None
 
     @cached_property
     def runtime(self) -> Runtime:
         """Waits for the first worker to start."""
         if not self._pool:
-            return Runtime("observed") if self._choice.name == "observed" else _EMULATOR
+            return _EMULATOR if self._options.observed is None else _OBSERVED
         try:
             runtime = self._pool.runtime(self._stop)
         except MachineError as error:
             self._pool.close()
-            if not (isinstance(error, NoGpuError) and self._choice.may_fall_back):
+            if not (isinstance(error, NoGpuError) and self._options.is_auto):
                 raise
             self._pool, self.fallback = None, "no GPU is visible"
             return _EMULATOR
         if runtime.is_tensorrt:
-            in_background(partial(self._pool.warm_up, self.jobs, spares=1))
+            in_background(partial(self._pool.warm_up, self._options.workers, spares=1))
         return runtime
 
-    @property
-    def is_emulator(self) -> bool:
-        return self.runtime is _EMULATOR
+    @cached_property
+    def can(self) -> Capabilities:
+        runtime = self.runtime
+        return Capabilities(
+            build=runtime is not _OBSERVED,
+            miscompile=runtime is not _EMULATOR,
+            inspect=runtime.is_tensorrt,
+            repeat=runtime.is_tensorrt,
+        )
 
     @property
     def can_type_weakly(self) -> bool:
-        return self._choice.name == "tensorrt" and supports_weak_typing(self.runtime)
+        """Apart from `can`, since most backends answer this before a worker has started."""
+        return tensorrt_name(self._options) == "tensorrt" and supports_weak_typing(self.runtime)
 
     def run(
         self,
@@ -87,125 +106,82 @@ class Engine:
         inspect: bool = False,
         execute: bool = True,
         thorough: bool = False,
+        impatient: bool = False,
     ) -> Run:
-        """With `fresh`, the engine is built in a process that has built no other."""
-        self.raise_if_stopped()
-        raise_if_abandoned()
-        if self.is_emulator and not fresh:
-            self.tracker.count_probe()
+        """With `fresh`, the engine is built in a process that has built no other. See Job for the rest."""
+        checkpoint()
+        if self._stop.is_set():
+            raise Stopped
+        if self.runtime is _EMULATOR and not fresh:
+            self._progress.count_probe()
             try:
                 return Run(run_emulated(build.graph, build.feeds, build.settings.tf32))
             except ReferenceFailure as error:
                 return Run(failure=Failure("crash", str(error)))
-        model = self._serialized(build.graph)
         job = Job(
-            model,
-            self._scratch.name,
+            self._weights.serialized(build.graph),
+            self._weights.folder,
             build.feeds,
             build.settings,
             build.keep_fp32,
-            inspect,
-            not fresh,
-            execute,
-            thorough,
+            inspect=inspect,
+            reuse_caches=not fresh,
+            execute=execute,
+            thorough=thorough,
         )
-        run = self._workers(build.settings).run(job, self._timeout(build.graph, fresh), self._stop, fresh)
-        self.tracker.count_probe()
+        run = self._workers(build.settings).run(job, self._timeout(build.graph, impatient), self._stop, fresh)
+        self._progress.count_probe()
         self._slowest = max(self._slowest, run.seconds)
         if run.log:
-            self.tracker.log(run.log)
+            self._progress.log(run.log)
         return run
 
-    def expect_probes(self, settings: Settings, fresh: int = 1) -> None:
+    def warm_up(self, settings: Settings, fresh: int = 1) -> None:
         """Start the workers that reducing and verifying will need."""
-        self._is_probing = True
-        self._workers(settings).warm_up(0 if self.is_emulator else self.jobs, spares=fresh)
+        self._workers(settings).warm_up(self._options.workers if self.can.miscompile else 0, spares=fresh)
 
     def digest(self, build: Build) -> str:
-        """Equal only for equal engines on equal inputs."""
-        context = (
-            self.runtime,
-            self._choice.fingerprint,
-            self._options.timeout,
-            build.settings,
-            build.keep_fp32,
-        )
-        feeds = [(name, _digest(array, array.dtype)) for name, array in build.feeds.items()]
-        model = to_model(build.graph, _digest).SerializeToString()
+        """Equal only for equal engines on equal inputs. Saved probes are known by it: keep it stable."""
+        context = (self.runtime, self._fingerprint, self._options.timeout, build.settings, build.keep_fp32)
+        feeds = [(name, array_digest(array, array.dtype)) for name, array in build.feeds.items()]
+        model = to_model(build.graph, array_digest).SerializeToString()
         return hashlib.sha256(repr((context, feeds)).encode() + model).hexdigest()
 
-    @property
-    def is_stopped(self) -> bool:
-        return self._stop.is_set()
-
-    def raise_if_stopped(self) -> None:
-        if self.is_stopped:
-            raise Stopped
-
-    def stop(self) -> None:
-        """End every run in progress, and refuse new ones. Idle workers stay warm for the next call."""
-        self._stop.set()
+    def interrupt(self) -> None:
+        """Once the stop flag is set, this kills the workers that are busy."""
         if self._pool:
             self._pool.interrupt()
 
     def close(self) -> None:
-        self.stop()
-        # Twice, since a file that was already on its way can spoil the first.
-        self._scratch.cleanup()
-        self._scratch.cleanup()
+        self._weights.close()
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """Of the user's own code in the backend."""
+        if tensorrt_name(self._options):
+            plugins = (Path(plugin).read_bytes() for plugin in self._options.plugin_paths)
+            return hashlib.sha256(b"".join(plugins)).hexdigest()
+        if self.runtime is _EMULATOR or not self._pool:
+            return ""
+        digest = hashlib.sha256(self._pool.pickled_runner)
+        # An importable class is pickled by name, which stays the same when its code is edited.
+        if isinstance(runner := self._pool.runner, BackendRunner):
+            with suppress(OSError, TypeError):
+                digest.update(Path(inspect.getfile(runner.backend_class)).read_bytes())
+        return digest.hexdigest()
 
     def _workers(self, settings: Settings) -> Pool:
         if not self._pool:
-            self._pool = pool_for(BackendRunner(Emulator(settings.tf32), _EMULATOR), self.jobs)
+            self._pool = pool_for(BackendRunner(Emulator(settings.tf32), _EMULATOR), self._options.workers)
         return self._pool
 
-    def _serialized(self, graph: Graph) -> bytes:
-        large = [
-            name
-            for name, array in graph.constants.items()
-            if array.nbytes > _LARGE_BYTES and is_weight(array)
-        ]
-        in_parallel(
-            lambda name: self._store(graph.constants[name], graph.types[name].numpy), large, self.jobs
-        )
-        return bytes(to_model(graph, self._store).SerializeToString())
-
-    def _store(self, array: Array, dtype: np.dtype[Any]) -> str:
-        """Each weight is written once, and every engine that needs it reads that file."""
-        name = _digest(array, dtype)
-        with self._storing.setdefault(name, threading.Lock()):
-            if name not in self._stored:
-                content = _raw(stored(array, dtype))
-                self.raise_if_stopped()
-                try:
-                    Path(self._scratch.name, name).write_bytes(content)
-                except OSError as error:
-                    self.raise_if_stopped()
-                    raise MachineError(
-                        f"Cannot write weights to {self._scratch.name}: {error.strerror}."
-                    ) from None
-                self._stored.add(name)
-        return name
-
-    def _timeout(self, graph: Graph, fresh: bool) -> float:
+    def _timeout(self, graph: Graph, impatient: bool) -> float:
         if self._options.timeout:
             return self._options.timeout
-        megabytes = sum(array.nbytes for array in graph.constants.values()) / 1e6
-        # TensorRT proper times its tactics, which takes far longer than any other backend needs.
-        patient = (30 + len(graph.nodes) / 2 + megabytes) * (10 if self.runtime.name == "tensorrt" else 1)
-        # A probe need not be sure of a hang, since verification waits the whole time.
-        return (
-            min(patient, max(patient / 6, 5 * self._slowest)) if self._is_probing and not fresh else patient
-        )
-
-
-def _digest(array: Array, dtype: np.dtype[Any]) -> str:
-    def of_content() -> str:
-        content = repr(array.tolist()).encode() if array.dtype.hasobject else _raw(array)
-        return hashlib.sha256(content).hexdigest()[:32]
-
-    return f"{derived(array, 'digest', of_content)}.{dtype.name}"
-
-
-def _raw(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        size = sum(array.nbytes for array in graph.constants.values())
+        patient = _BASE_SECONDS + len(graph.nodes) * _SECONDS_A_NODE + size * _SECONDS_A_BYTE
+        patient *= _TACTIC_TIMING if self.runtime.name == "tensorrt" else 1
+        # Until some build has ended, nothing says how slow this machine is.
+        if impatient and self._slowest:
+            return min(patient, max(patient * _PROBE_SHARE, _PAST_THE_SLOWEST * self._slowest))
+        return patient

@@ -22,10 +22,13 @@ from loky.backend import get_context
 from bisect_trt.backends.protocol import Failure, Job, Run, Runner
 from bisect_trt.backends.worker import serve
 from bisect_trt.errors import BisectError, GpuMemoryError, InputError, MachineError
-from bisect_trt.parallel import doubt, is_abandoned, raise_if_abandoned
+from bisect_trt.parallel import Stopped, checkpoint, is_abandoned, priority
 from bisect_trt.settings import Runtime
 
+# Loading TensorRT from a cold network drive can take minutes.
 _START_SECONDS = 300
+# Of what a worker printed before it died.
+_LAST_LINES = 3
 # Nothing tells the pool that a worker has started.
 _POLL_SECONDS = 0.02
 # Page faults can be half of a build's time, so glibc keeps the 64 MiB that each build takes, in large pages.
@@ -40,10 +43,6 @@ _ENVIRONMENT = {
     # The user's own come last, and so they win. One empty entry makes glibc 2.39 warn and ignore them all.
     "GLIBC_TUNABLES": ":".join(filter(None, (*_TUNABLES, os.environ.get("GLIBC_TUNABLES")))),
 }
-
-
-class Stopped(Exception):
-    """The time limit or Ctrl-C has ended the run."""
 
 
 def _hold_ctrl_c() -> None:
@@ -111,17 +110,17 @@ class _Worker:
         try:
             if not self._connection.poll(timeout):
                 self.kill()
-                return Failure("hang", f"The engine gave no result within {math.ceil(timeout)} s.")
+                seconds = math.ceil(timeout)
+                return Failure("hang", f"The engine gave no result within {seconds} s.", timeout=seconds)
             answer = self._connection.recv()
         except (EOFError, OSError):
             self.alive = False
             while (code := self._process.exitcode) is None:
                 self._process.join()
-            ending = (
-                f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            )
-            last_words = self._log.read_text(errors="replace").strip().splitlines()[-3:]
-            return Failure("crash", "\n".join([f"The process {ending}.", *last_words]))
+            name = signal.Signals(-code).name if code < 0 else None
+            ending = f"was ended by {name}" if name else f"exited with status {code}"
+            last_words = self._log.read_text(errors="replace").strip().splitlines()[-_LAST_LINES:]
+            return Failure("crash", "\n".join([f"The process {ending}.", *last_words]), code=name)
         if isinstance(answer, BisectError):
             self.alive = False
             raise answer
@@ -131,13 +130,13 @@ class _Worker:
 class Pool:
     """Runs up to `size` jobs at once, for callers in any number of threads."""
 
-    def __init__(self, pickled_runner: bytes, size: int) -> None:
-        self.pickled_runner, self.size = pickled_runner, size
+    def __init__(self, runner: Runner, pickled_runner: bytes, size: int) -> None:
+        self.runner, self.pickled_runner, self.size = runner, pickled_runner, size
         self._idle: list[_Worker] = []
         # Each with the event that stops its caller.
         self._busy: dict[_Worker, threading.Event] = {}
         self._spares: list[_Worker] = []
-        # The doubt of each caller that waits for a worker.
+        # The priority of each caller that waits for a worker.
         self._waiting: list[int] = []
         self._changed = threading.Condition()
         self._logs = tempfile.TemporaryDirectory(prefix="bisect-trt-", ignore_cleanup_errors=True)
@@ -206,21 +205,21 @@ class Pool:
         def may_go() -> bool:
             # A busy worker may well be free before a new one has started.
             is_pointless = self._busy and self._idle and not any(worker.is_ready() for worker in self._idle)
-            has_turn = len(self._busy) < self.size and doubt() == min(self._waiting)
+            has_turn = len(self._busy) < self.size and priority() == max(self._waiting)
             return (
                 (has_turn and (fresh or not is_pointless)) or stop.is_set() or self.closed or is_abandoned()
             )
 
-        self._waiting.append(doubt())
+        self._waiting.append(priority())
         try:
             while not self._changed.wait_for(may_go, _POLL_SECONDS):
                 pass
         finally:
-            self._waiting.remove(doubt())
+            self._waiting.remove(priority())
             self._changed.notify_all()
         if stop.is_set() or self.closed:
             raise Stopped
-        raise_if_abandoned()
+        checkpoint()
 
     @contextmanager
     def _lease(self, stop: threading.Event, fresh: bool) -> Iterator[_Worker]:
@@ -264,7 +263,7 @@ def pool_for(runner: Runner, size: int) -> Pool:
         raise InputError(f"The backend cannot be sent to a worker process: {error}") from None
     if not _kept or _kept[0].closed or (_kept[0].pickled_runner, _kept[0].size) != (pickled, size):
         close_workers()
-        _kept.append(Pool(pickled, size))
+        _kept.append(Pool(runner, pickled, size))
     return _kept[0]
 
 

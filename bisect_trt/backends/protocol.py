@@ -52,8 +52,11 @@ class Layer:
 class Failure:
     verdict: Literal["build_failure", "crash", "hang"]
     message: str
-    # Left out of the text by which saved probes know their fault.
+    # The rest is left out of the text by which saved probes know their fault.
     is_from_builder: bool = field(default=False, repr=False, compare=False)
+    # The signal or the CUDA error of a crash, and the seconds after which a hang was ended.
+    code: str | None = field(default=None, repr=False, compare=False)
+    timeout: int | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

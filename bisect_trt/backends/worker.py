@@ -19,6 +19,10 @@ class BackendRunner:
     def __init__(self, backend: Backend, runtime: Runtime) -> None:
         self._backend, self._runtime = backend, runtime
 
+    @property
+    def backend_class(self) -> type:
+        return type(self._backend)
+
     def start(self) -> Runtime:
         # Now, so that it does not count towards the first job's time.
         import_module("onnx")

@@ -2,18 +2,17 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
 
 from bisect_trt.tensors.spec import Array
 
-Derived = TypeVar("Derived")
 _derived: dict[int, dict[Hashable, Any]] = {}
 
 
-def derived(array: Array, key: Hashable, make: Callable[[], Derived]) -> Derived:
+def derived[Derived](array: Array, key: Hashable, make: Callable[[], Derived]) -> Derived:
     if id(array) not in _derived:
         _derived[id(array)] = {}
         weakref.finalize(array, _derived.pop, id(array), None)

@@ -28,7 +28,7 @@ from bisect_trt.graph.ops import (
     static_tensors,
 )
 from bisect_trt.graph.opset import raise_opset
-from bisect_trt.graph.retype import SUFFIXES, TypeChange, cast_node, new_types, retype
+from bisect_trt.graph.retype import SUFFIXES, TypeChange, cast_node, new_types, refuses_its_types, retype
 
 # Every convolution, pool and trigonometric operator takes bf16 here, and older parsers read nothing later.
 _HIGHEST_OPSET = 22
@@ -101,6 +101,16 @@ def lower(graph: Graph, low: int, keep: Container[str], weak: bool = False) -> G
 def raise_nodes(graph: Graph, names: Container[str]) -> Graph:
     inner = {node.name for outer in graph.nodes if outer.name in names for node in all_nodes([outer])}
     return retype(graph, lambda node: _RAISE if node.name in inner else _NO_CHANGE, {})
+
+
+def with_valid_types(graph: Graph) -> Graph:
+    """torch's exporter puts no Casts around operators that have no bf16 form, such as TopK."""
+    refusing = {
+        outer.name
+        for outer in graph.nodes
+        if any(refuses_its_types(graph, node) for node in all_nodes([outer]))
+    }
+    return raise_nodes(graph, refusing) if refusing else graph
 
 
 def widen(graph: Graph) -> Graph:

@@ -5,6 +5,9 @@ from dataclasses import replace
 
 from bisect_trt.graph.model import Graph, Node
 
+# A mask may be read by every block, which does not make those neighbours.
+_MOST_SIBLINGS = 8
+
 
 def ancestors(graph: Graph, tensors: Iterable[str], stop: Container[str] = ()) -> list[Node]:
     """The nodes that compute `tensors`, in order, taking the operands in `stop` as given."""
@@ -30,7 +33,7 @@ def downstream(graph: Graph, tensors: Iterable[str], stop: Container[str] = ()) 
     return reached
 
 
-def heirs(graph: Graph, tensors: Iterable[str]) -> set[str]:
+def strictly_downstream(graph: Graph, tensors: Iterable[str]) -> set[str]:
     """All that is computed from `tensors`."""
     readers = (node for name in tensors for node in graph.consumers.get(name, ()))
     return downstream(graph, [name for node in readers for name in node.writes])
@@ -47,7 +50,7 @@ def children(graph: Graph, node: Node) -> list[Node]:
 def neighbours(graph: Graph, node: Node) -> list[Node]:
     """Parents, children, and the nodes that share a graph input with this one."""
     shared = (name for name in node.reads if name not in graph.producer and name not in graph.constants)
-    siblings = [other for name in shared for other in graph.consumers[name][:8]]
+    siblings = [other for name in shared for other in graph.consumers[name][:_MOST_SIBLINGS]]
     return parents(graph, node) + children(graph, node) + siblings
 
 

@@ -5,7 +5,7 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib.util import find_spec
 from typing import Any
@@ -114,7 +114,8 @@ def _export(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
         )
     model: onnx.ModelProto = exported.model_proto
     _drop_source_details(model)
-    _mend_bf16_types(model.graph)
+    for graph in all_graphs(model.graph):
+        _narrow_folded_weights(graph)
     examples = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
     inputs = zip(model.graph.input, examples, strict=True)
     return model, {value.name: typed_array(tensor).copy() for value, tensor in inputs}
@@ -190,29 +191,10 @@ def _drop_source_details(model: onnx.ModelProto) -> None:
                 node.metadata_props.add(key=_SCOPES_KEY, value=scopes)
 
 
-def _mend_bf16_types(main_graph: onnx.GraphProto) -> None:
-    """Among other things, the exporter puts no Casts around operators with no bf16 form, such as TopK."""
-    bf16: set[str] = set()
-    for graph in list(all_graphs(main_graph)):
-        values = (*graph.input, *graph.value_info, *graph.output)
-        bf16.update(value.name for value in values if value.type.tensor_type.elem_type == _BFLOAT16)
-        bf16.update(weight.name for weight in graph.initializer if weight.data_type == _BFLOAT16)
-        _narrow_folded_weights(graph, bf16)
-        # Backwards, so that an insertion moves no node that is still to come.
-        for position, node in reversed(list(enumerate(graph.node))):
-            if node.domain or bf16.isdisjoint((*node.input, *node.output)):
-                continue
-            schema = onnx.defs.get_schema(node.op_type, _OPSET)
-            for slot, name in _slots_refusing_bf16(node.output, schema.outputs, bf16):
-                node.output[slot] = wide = f"{node.name}.fp32_output_{slot}"
-                graph.node.insert(position + 1, _cast_beside(node, wide, name, _BFLOAT16, f"{wide}.cast"))
-            for slot, name in _slots_refusing_bf16(node.input, schema.inputs, bf16):
-                node.input[slot] = wide = f"{node.name}.fp32_input_{slot}"
-                graph.node.insert(position, _cast_beside(node, name, wide, _FLOAT, f"{wide}.cast"))
-
-
-def _narrow_folded_weights(graph: onnx.GraphProto, bf16: set[str]) -> None:
+def _narrow_folded_weights(graph: onnx.GraphProto) -> None:
     """Before ml_dtypes 0.7, folding a batch norm into a bf16 layer leaves that layer's weights in fp32."""
+    values = (*graph.input, *graph.value_info)
+    bf16 = {value.name for value in values if value.type.tensor_type.elem_type == _BFLOAT16}
     layers = (node for node in graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm"))
     operands = {name for node in layers if node.input[0] in bf16 for name in node.input[1:]}
     for weight in graph.initializer:
@@ -224,23 +206,6 @@ def _narrow_folded_weights(graph: onnx.GraphProto, bf16: set[str]) -> None:
     for value in graph.value_info:
         if value.name in operands:
             value.type.tensor_type.elem_type = _BFLOAT16
-
-
-def _slots_refusing_bf16(
-    names: Sequence[str], parameters: Sequence[onnx.defs.OpSchema.FormalParameter], bf16: set[str]
-) -> list[tuple[int, str]]:
-    # A variadic parameter comes last and covers every further slot.
-    return [
-        (slot, name)
-        for slot, name in enumerate(names)
-        if name in bf16 and "tensor(bfloat16)" not in parameters[min(slot, len(parameters) - 1)].types
-    ]
-
-
-def _cast_beside(node: onnx.NodeProto, source: str, target: str, to: int, name: str) -> onnx.NodeProto:
-    cast = onnx.helper.make_node("Cast", [source], [target], name, to=to)
-    cast.metadata_props.extend(node.metadata_props)
-    return cast
 
 
 @contextmanager

@@ -83,6 +83,8 @@ class Node:
         return helper.get_attribute_value(self.attributes[name]) if name in self.attributes else default
 
     def with_attributes(self, **values: Any) -> Node:
+        if not values:
+            return self
         changed = {name: helper.make_attribute(name, value) for name, value in values.items()}
         return replace(self, attributes={**self.attributes, **changed})
 

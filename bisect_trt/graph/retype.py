@@ -77,6 +77,16 @@ def new_types(graph: Graph, node: Node, change: TypeChange, opset: int) -> tuple
     )
 
 
+def refuses_its_types(graph: Graph, node: Node) -> bool:
+    """Whether a standard operator reads a 16-bit type that its schema does not allow."""
+    for slot, dtype in enumerate(map(graph.dtype, node.inputs)):
+        if dtype in (FLOAT16, BFLOAT16) and not node.domain:
+            allowed = _slots(node.op, "", graph.opsets[""], dtype).inputs
+            if not allowed[min(slot, len(allowed) - 1)]:
+                return True
+    return False
+
+
 def retype(
     graph: Graph, change_of: Callable[[Node], TypeChange], inputs: TypeChange, opset: int | None = None
 ) -> Graph:

@@ -1,1 +1,1 @@
-"""Shrinking a fault to a reproducer."""
+"""How small can it get?"""

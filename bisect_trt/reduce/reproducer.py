@@ -6,21 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from bisect_trt.backends.engine import Build
-from bisect_trt.diagnose.bound import OUTPUT_BOUND, tolerance_for
-from bisect_trt.diagnose.compare import as_numbers, describe, is_float
-from bisect_trt.diagnose.judge import Deviation
-from bisect_trt.diagnose.subject import Subject
-from bisect_trt.diagnose.survey import emulated_outputs
-from bisect_trt.diagnose.yardstick import MARGIN
+from bisect_trt.case.bound import OUTPUT_BOUND, tolerance_for
+from bisect_trt.case.case import Case
+from bisect_trt.case.emulated import emulated_outputs
+from bisect_trt.compare import as_numbers, describe
 from bisect_trt.graph.anonymize import anonymous_names, renamed
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.export import to_model
 from bisect_trt.graph.model import LOW_TYPES, all_nodes
+from bisect_trt.judge.allowance import MARGIN
+from bisect_trt.judge.faults import Evidence
+from bisect_trt.judge.judge import Deviation
+from bisect_trt.messages import without_names
 from bisect_trt.reduce.experiments import Experiments
-from bisect_trt.reduce.faults import Evidence, without_names
 from bisect_trt.reduce.search import Search
 from bisect_trt.reduce.verify import Verification
 from bisect_trt.result import Reproducer, Tolerance
+from bisect_trt.tensors.dtypes import is_float
 from bisect_trt.tensors.spec import Array
 
 _UNNAMED = "..."
@@ -28,11 +30,11 @@ _UNNAMED = "..."
 _ROOM = 2.5
 
 
-class Publication:
-    """A subject's build under the names that upstream sees."""
+class AnonymizedBuild:
+    """A case's build under the names that upstream sees."""
 
-    def __init__(self, subject: Subject, anonymize: bool) -> None:
-        self.subject, self.is_anonymous, self.build = subject, anonymize, subject.build
+    def __init__(self, case: Case, anonymize: bool) -> None:
+        self.case, self.is_anonymous, self.build = case, anonymize, case.build
         self._nodes, self._tensors = anonymous_names(self.build.graph) if anonymize else ({}, {})
         if anonymize:
             graph = renamed(self.build.graph, self._nodes, self._tensors)
@@ -55,10 +57,10 @@ class Publication:
         return without_names(text, names | {re.sub(r"\W", "_", name) for name in names}, _UNNAMED)
 
     def trial(self, search: Search, fresh: bool) -> Evidence | None:
-        run = search.engine.run(self.build, fresh=fresh)
-        outputs = {name: run.outputs[self.tensor(name)] for name in self.subject.graph.outputs if run.outputs}
+        run = search.state.engine.run(self.build, fresh=fresh, impatient=not fresh)
+        outputs = {name: run.outputs[self.tensor(name)] for name in self.case.graph.outputs if run.outputs}
         failure = run.failure and replace(run.failure, message=self._in_users_names(run.failure.message))
-        evidence = search.fault.evidence(self.subject, replace(run, outputs=outputs, failure=failure))
+        evidence = search.fault.evidence(self.case, replace(run, outputs=outputs, failure=failure))
         return evidence and replace(evidence, run=replace(evidence.run, failure=run.failure))
 
     def _in_users_names(self, text: str) -> str:
@@ -68,21 +70,21 @@ class Publication:
 
 def make_reproducer(
     search: Search,
-    public: Publication,
+    public: AnonymizedBuild,
     node: str,
     evidence: Evidence,
     verification: Verification,
     experiments: Experiments | None,
 ) -> Reproducer:
     """`experiments` is None where the search was stopped early."""
-    subject, deviation, failure = public.subject, evidence.deviation, evidence.run.failure
-    graph = subject.build.graph
+    case, deviation, failure = public.case, evidence.deviation, evidence.run.failure
+    graph = case.build.graph
     expected = {
         name: as_type(array, graph.types[name].numpy) if graph.dtype(name) in LOW_TYPES else array
-        for name, array in subject.expected.items()
+        for name, array in case.expected.items()
     }
-    rtol = MARGIN * subject.target.format.unit
-    emulated = emulated_outputs(subject, force_tf32=True)
+    rtol = MARGIN * case.target.format.unit
+    emulated = emulated_outputs(case, force_tf32=True)
     tolerances = {
         name: tolerance_for(array, [emulated.get(name, array)], rtol) for name, array in expected.items()
     }
@@ -98,7 +100,7 @@ def make_reproducer(
     if experiments:
         vanishes += ["building in fp32"] * experiments.vanishes_in_fp32
         vanishes += (f"marking {public.tensor(name)} as an output" for name in experiments.hiding)
-        vanishes += ["dropping any one node"] * (len(subject.graph.nodes) > max(len(search.fault.nodes), 1))
+        vanishes += ["dropping any one node"] * (len(case.graph.nodes) > max(len(search.fault.nodes), 1))
     return Reproducer(
         model=to_model(public.build.graph),
         inputs=public.build.feeds,
@@ -116,6 +118,9 @@ def make_reproducer(
         keep_fp32=public.build.keep_fp32,
         references_agree=experiments.references_agree if experiments else None,
         history=tuple(step.shrink for step in search.steps),
+        from_builder=bool(failure and failure.is_from_builder),
+        crash_code=failure.code if failure else None,
+        timeout=failure.timeout if failure else None,
     )
 
 
@@ -129,7 +134,7 @@ def _separating(deviation: Deviation, expected: Array, usual: Tolerance) -> Tole
     errors = np.where(deviation.wrong, np.where(np.isnan(errors), np.inf, errors), 0)
     worst = int(np.argmax(errors))
     most_atol = float(errors[worst]) / _ROOM
-    most_rtol = float(np.fmin(most_atol / sizes[worst], OUTPUT_BOUND)) if is_float(expected) else 0
+    most_rtol = float(np.fmin(most_atol / sizes[worst], OUTPUT_BOUND)) if is_float(expected.dtype) else 0
     # The judge allowed for the last nodes only, where earlier tensors are outputs too.
     allowed = np.maximum(deviation.allowed, usual.atol + usual.rtol * sizes)
 

@@ -3,8 +3,8 @@
 from bisect_trt.report.drawing import draw
 from bisect_trt.report.limits import format_used, is_bound_by_format
 from bisect_trt.report.summary import shown_mismatch
-from bisect_trt.report.text import brackets, printable
 from bisect_trt.result import Mismatch, Result
+from bisect_trt.text import brackets, printable
 
 
 def chart_data(result: Result) -> dict[str, object]:

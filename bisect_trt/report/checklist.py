@@ -6,10 +6,10 @@ from pathlib import Path
 
 from bisect_trt.errors import BisectError
 from bisect_trt.grouping import grouped
+from bisect_trt.messages import scrubbed
 from bisect_trt.report import layout, wording
-from bisect_trt.report.messages import scrubbed
-from bisect_trt.report.text import code_span, count, number
 from bisect_trt.result import Finding, Result
+from bisect_trt.text import code_span, count, number
 
 _BUILD, _CRASH, _TOLERANCE, _NOT_FINITE, _TYPE, _NOT_RUN, _PASSING = _HEADINGS = (
     "Build or type error",

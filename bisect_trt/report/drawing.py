@@ -4,8 +4,8 @@ from typing import TypedDict
 
 import onnx
 
-from bisect_trt.report.text import brackets, printable, shorten
 from bisect_trt.result import Finding
+from bisect_trt.text import brackets, printable, shorten
 
 # A larger graph is slow to lay out and too tangled to read.
 MOST_NODES = 80

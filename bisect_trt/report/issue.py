@@ -7,11 +7,11 @@ import re
 
 import onnx
 
+from bisect_trt.messages import scrubbed
 from bisect_trt.report import commands, layout, wording
-from bisect_trt.report.messages import scrubbed
 from bisect_trt.report.templating import render_text
-from bisect_trt.report.text import code_block, code_span, printable
 from bisect_trt.result import Cause, Finding, Mismatch, Reproducer, Result
+from bisect_trt.text import code_block, code_span, printable
 
 _SYMPTOMS: dict[Cause, str] = {
     "overflow": "overflows",

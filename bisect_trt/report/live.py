@@ -13,7 +13,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from bisect_trt.progress import Listener, Progress
-from bisect_trt.report.text import count, printable
+from bisect_trt.text import count, printable
 
 _STEPS = {
     "load": "Loading the model",

@@ -8,8 +8,8 @@ from bisect_trt.report import layout, wording
 from bisect_trt.report.commands import autocast_command, trtexec_cure_options
 from bisect_trt.report.folder import finding_folder, has_zip
 from bisect_trt.report.limits import format_used, largest_first
-from bisect_trt.report.text import count, number, sentence, some
 from bisect_trt.result import Cure, Finding, Mismatch, OutputRow, Result
+from bisect_trt.text import count, number, sentence, some
 
 
 @dataclass(frozen=True)

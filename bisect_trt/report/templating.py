@@ -6,7 +6,8 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from bisect_trt.report import text, wording
+from bisect_trt import text
+from bisect_trt.report import wording
 
 _TEMPLATES = Path(__file__).parent / "templates"
 

@@ -10,8 +10,8 @@ from rich.text import Text
 
 from bisect_trt.report import layout, wording
 from bisect_trt.report.summary import SCREEN, Fact, summarize
-from bisect_trt.report.text import printable
 from bisect_trt.result import Result
+from bisect_trt.text import printable
 
 _COLOURS = {"good": "green", "warn": "yellow", "bad": "red", "unknown": "magenta"}
 _INDENT = 12

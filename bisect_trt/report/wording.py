@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from bisect_trt.report.text import brackets, count, told_apart
 from bisect_trt.result import Cause, Finding, Mismatch, Reproducer, Result, Verdict
+from bisect_trt.settings import TENSORRTS
+from bisect_trt.text import brackets, count, told_apart
 
 VERDICTS: dict[Verdict, str] = {
     "healthy": "Healthy",
@@ -30,7 +31,7 @@ _MEANINGS: dict[Verdict, str] = {
     "hang": "The engine did not finish building or running in time.",
     "untested": "No fault was found, but that does not show that the engine is right.",
 }
-RUNTIMES = {"tensorrt": "TensorRT", "tensorrt-rtx": "TensorRT for RTX"}
+RUNTIMES = {name: product.title for name, product in TENSORRTS.items()}
 _SEEN = {
     "marked": "Seen only with tensors marked as outputs, not in the engine as you build it.",
     "unmarked": "Marking tensors as outputs hides it, which points to a fusion.",

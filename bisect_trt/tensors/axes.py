@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from bisect_trt.errors import InputError
 from bisect_trt.tensors.refusal import closest_name_hint, located, quoted
-from bisect_trt.tensors.shapes import check_shape, is_fixed, shape_text
-from bisect_trt.tensors.spec import InputSpec
+from bisect_trt.tensors.spec import InputSpec, check_shape, is_fixed, shape_text
 
 Shape = tuple[int, ...]
 

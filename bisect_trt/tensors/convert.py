@@ -47,7 +47,7 @@ def _convert_literals(literals: Array, dtype: DType) -> Array:
     with refused_as(f"holds a value that {dtype.name} cannot"):
         if is_float(dtype):
             return _rounded(literals.astype(np.float64), dtype)
-        # By way of 64 bits, because numpy 1 wraps a Python integer that is out of range, and numpy 2 raises.
+        # By way of 64 bits, so that the refusal can name the value that does not fit.
         wide = literals.astype(np.uint64 if dtype == np.uint64 and np.all(literals >= 0) else np.int64)
     _refuse_changed(literals, wide.astype(object) != literals, dtype)
     return _exact(wide, dtype)

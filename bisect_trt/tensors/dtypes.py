@@ -1,5 +1,6 @@
 """The families of element type that convert differently."""
 
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -15,7 +16,9 @@ def is_text(dtype: DType) -> bool:
     return dtype.kind in "OSU"
 
 
+@cache
 def is_float(dtype: DType) -> bool:
+    """bf16 and fp8 too, which numpy does not count as floating."""
     return "float" in dtype.name
 
 

@@ -8,9 +8,8 @@ from bisect_trt.tensors.convert import to_own_type, to_type
 from bisect_trt.tensors.dtypes import type_name
 from bisect_trt.tensors.refusal import closest_name_hint, located, quoted
 from bisect_trt.tensors.sample import Sample
-from bisect_trt.tensors.shapes import check_shape, is_fixed, shape_text
 from bisect_trt.tensors.sources import read_samples
-from bisect_trt.tensors.spec import Array, InputSpec, Tensors
+from bisect_trt.tensors.spec import Array, InputSpec, Tensors, check_shape, is_fixed, shape_text
 
 
 def load_feeds(source: object, specs: Sequence[InputSpec]) -> list[Tensors]:

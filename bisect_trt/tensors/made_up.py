@@ -9,8 +9,7 @@ import numpy as np
 
 from bisect_trt.tensors.axes import Shape, choose_shapes
 from bisect_trt.tensors.dtypes import DType, is_float, is_text
-from bisect_trt.tensors.limits import check_expanded_size
-from bisect_trt.tensors.refusal import located, quoted, refused_as
+from bisect_trt.tensors.refusal import check_expanded_size, located, quoted, refused_as
 from bisect_trt.tensors.spec import Array, InputSpec, Tensors
 
 

@@ -11,8 +11,7 @@ from numpy.lib import format as npy_format
 
 from bisect_trt.errors import InputError
 from bisect_trt.tensors.dtypes import DType
-from bisect_trt.tensors.limits import check_expanded_size
-from bisect_trt.tensors.refusal import located, quoted, refused_as
+from bisect_trt.tensors.refusal import check_expanded_size, located, quoted, refused_as
 from bisect_trt.tensors.sample import Sample
 from bisect_trt.tensors.spec import Array
 

@@ -46,3 +46,14 @@ def closest_name_hint(name: str, candidates: Iterable[str]) -> str:
 
 def _shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+
+
+# Every tensor of a large model for one sample is a few GiB.
+MAX_EXPANDED_BYTES = 16 << 30
+
+
+def check_expanded_size(size: int, what: str) -> None:
+    if size > MAX_EXPANDED_BYTES:
+        raise InputError(
+            f"{what} would take {size:,} bytes, over the limit of {MAX_EXPANDED_BYTES >> 30} GiB"
+        )

@@ -7,7 +7,7 @@ import pytest
 from bisect_trt import BuildError, Emulator
 from bisect_trt.backends.emulator import emulate
 from bisect_trt.backends.reference import Program
-from tests.graph.models import X, cast_model, emulated, parse, subject_of
+from tests.graph.models import X, case_of, cast_model, emulated, parse
 
 SQUARE = parse("(float[n] x) => (float[n] y) { a = Mul(x, x)  y = Div(a, x) }")
 TYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -50,8 +50,8 @@ def test_a_nodes_rounded_and_unrounded_results_are_not_mixed_up(text):
 @pytest.mark.parametrize("opset", [17, 22, 23])
 def test_noise_is_of_the_given_size_and_new_in_each_run(opset):
     model = parse("(float[4] x) => (float[4] y) { y = Identity(x) }", opset)
-    shaken = emulate(subject_of(model, {"x": X}).typed, tf32=False, noise=lambda node, slot: 0.01)
-    program = Program(shaken, ["y"])
+    perturbed = emulate(case_of(model, {"x": X}).typed, tf32=False, noise=lambda node, slot: 0.01)
+    program = Program(perturbed, ["y"])
     first, second = (program.run({"x": X})["y"] for _ in range(2))
     np.testing.assert_allclose([first, second], [X, X], rtol=0.01)
     assert (first != second).all()

@@ -15,13 +15,13 @@ import pytest
 from bisect_trt import MachineError, bisect
 from bisect_trt.backends import choose
 from bisect_trt.backends.emulator import run_emulated
-from bisect_trt.backends.pool import Stopped, pool_for
+from bisect_trt.backends.pool import pool_for
 from bisect_trt.backends.protocol import Job, Run
 from bisect_trt.errors import GpuMemoryError, NoGpuError
 from bisect_trt.graph.cast import lower, own_low_type, with_boundary_casts
 from bisect_trt.graph.load import load_model
 from bisect_trt.graph.model import FLOAT16
-from bisect_trt.parallel import Guesses, in_background
+from bisect_trt.parallel import Guesses, Stopped, in_background
 from bisect_trt.settings import Runtime, Settings
 from tests.planted import case
 
@@ -74,8 +74,8 @@ def test_needed_work_goes_before_a_guess_and_an_abandoned_one_never_runs(tmp_pat
     with Guesses() as guesses:
         with pool._lease(stop, fresh=False), Guesses() as wrong:
             turns = [
-                wrong.start(partial(take_turn, "abandoned"), doubt=0),
-                guesses.start(partial(take_turn, "unlikely"), doubt=2),
+                wrong.start(partial(take_turn, "abandoned"), priority=0),
+                guesses.start(partial(take_turn, "unlikely"), priority=-2),
                 guesses.start(partial(take_turn, "likely")),
                 in_background(partial(take_turn, "needed")),
             ]

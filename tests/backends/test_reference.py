@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from bisect_trt import InputError
-from tests.graph.models import X, emulated, parse, subject_of
+from tests.graph.models import X, case_of, emulated, parse
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_the_node_that_cannot_run_is_named(node, reason, precision):
     ],
 )
 def test_what_onnxruntime_lacks_or_gets_wrong_is_still_computed(opset, text, expected):
-    subject = subject_of(parse(f"(float[1,1,4] x) => {text}", opset), {"x": X[None, None]})
+    subject = case_of(parse(f"(float[1,1,4] x) => {text}", opset), {"x": X[None, None]})
     np.testing.assert_allclose(subject.expected["y"].reshape(-1), expected, rtol=1e-6)
 
 
@@ -51,5 +51,5 @@ def test_a_chain_longer_than_the_stack_is_deep_runs_in_stretches(precision):
     nodes = " ".join(f"t{index + 1} = Reciprocal(t{index})" for index in range(1500))
     model = parse(f"(float[2] t0) => (float[2] y) {{ {nodes}  y = Add(t1500, t1) }}")
     feeds = {"t0": np.float32([2, 4])}
-    assert subject_of(model, feeds).expected["y"].tolist() == [2.5, 4.25]
+    assert case_of(model, feeds).expected["y"].tolist() == [2.5, 4.25]
     assert {row.emulator_error for row in emulated(model, feeds, precision).tensors} == {0}

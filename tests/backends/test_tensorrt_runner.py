@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from bisect_trt import races
 from bisect_trt.backends.protocol import Failure, Job, Layer
 from bisect_trt.backends.tensorrt import (
     TensorRTRunner,
@@ -365,7 +366,7 @@ def test_a_slow_jobs_cache_reaches_other_workers_once(start, machine, monkeypatc
     ],
 )
 def test_a_race_is_looked_for_in_many_executions(start, machine, monkeypatch, options, wrong_at, is_seen):
-    monkeypatch.setattr(execute, "_EXECUTION_SECONDS", 60)
+    monkeypatch.setattr(races.time, "perf_counter", lambda: 0.0)
     executions = itertools.count(1)
     machine.compute = lambda _: {"y": X * (next(executions) != wrong_at)}
     run = start("1.6.1.120").run(job(**options))
@@ -375,7 +376,7 @@ def test_a_race_is_looked_for_in_many_executions(start, machine, monkeypatch, op
 @pytest.mark.parametrize(("options", "expected"), [({}, 4), ({"thorough": True}, 24)])
 def test_a_stalled_gpu_still_gets_several_executions(start, machine, monkeypatch, options, expected):
     executions = []
-    monkeypatch.setattr(execute.time, "perf_counter", lambda: float(len(executions)))
+    monkeypatch.setattr(races.time, "perf_counter", lambda: float(len(executions)))
     machine.compute = lambda _: executions.append(1) or {"y": X}
     start("1.6.1.120").run(job(**options))
     assert len(executions) == expected

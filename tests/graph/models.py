@@ -1,18 +1,13 @@
 """Test graphs from ONNX's text syntax, and the graph that an engine would be given for one."""
 
-from contextlib import closing
-
 import numpy as np
 import onnx
 
 import bisect_trt
-from bisect_trt.backends.choose import Choice
-from bisect_trt.backends.engine import Engine
-from bisect_trt.diagnose.subject import Subject
+from bisect_trt.case.case import Case
+from bisect_trt.case.prepare import prepare
 from bisect_trt.graph.export import to_model
 from bisect_trt.options import Options
-from bisect_trt.progress import Tracker
-from bisect_trt.steps.intake import take_in
 
 FLOAT, FLOAT16, BFLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 LOW = {"fp16": FLOAT16, "bf16": BFLOAT16}
@@ -43,16 +38,14 @@ def emulated(model, inputs=None, precision=None, **options) -> bisect_trt.Result
     return bisect_trt.bisect(model, inputs, precision, "emulator", progress=False, **options)
 
 
-def subject_of(model, inputs=None, precision=None, **keywords) -> Subject:
-    options = Options(precision, **keywords)
-    with closing(Engine(Choice("emulator"), options, Tracker(None))) as engine:
-        intake = take_in(model, inputs, options, engine)
-        return intake.subject(intake.samples[0], precision)
+def case_of(model, inputs=None, precision=None, **keywords) -> Case:
+    workload = prepare(model, inputs, Options(precision, **keywords))
+    return workload.case(workload.samples[0], precision)
 
 
 def cast_model(model, inputs=None, precision=None, **options) -> onnx.ModelProto:
     """What the engine is given. It has passed onnx's checker."""
-    cast = to_model(subject_of(model, inputs, precision, **options).build.graph)
+    cast = to_model(case_of(model, inputs, precision, **options).build.graph)
     onnx.checker.check_model(cast, full_check=True)
     return cast
 

@@ -15,11 +15,11 @@ from tests.graph.models import (
     LOW,
     PRECISIONS,
     X,
+    case_of,
     cast_model,
     emulated,
     operand_types,
     parse,
-    subject_of,
 )
 
 CASES = sorted(path.parent for path in (Path(__file__).parents[2] / "fixtures/cases").glob("*/case.json"))
@@ -59,7 +59,7 @@ def test_a_fixture_casts_to_a_valid_graph_that_builds_unless_its_case_says_other
     model = cast_model(*arguments)
     if "tensorrt-rtx" not in installed():
         pytest.skip("tensorrt-rtx is not installed")
-    build = subject_of(*arguments).build
+    build = case_of(*arguments).build
     error = build_error(model.SerializeToString(), feeds=build.feeds, settings=build.settings)
     assert (error is not None) == (case["tensorrt"] == "build_failure"), error
 
@@ -132,7 +132,7 @@ def test_quantized_nodes_are_left_as_they_are(dtype, precision):
     assert {weight.name: weight.data_type for weight in cast.graph.initializer} == {
         weight.name: weight.data_type for weight in model.graph.initializer
     }
-    assert subject_of(model, feeds, precision).expected["y"].tolist() == [[0.75] * 20]
+    assert case_of(model, feeds, precision).expected["y"].tolist() == [[0.75] * 20]
     result = emulated(model, feeds, precision)
     assert result.verdict == "healthy"
     assert result.left_in_fp32 == dict.fromkeys(("Q", "D", "DW", "M"), "it is quantized")

@@ -12,9 +12,12 @@ import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from bisect_trt.case.prepare import prepare
 from bisect_trt.errors import InputError, MachineError
 from bisect_trt.graph import from_torch
 from bisect_trt.graph.from_torch import export_module, module_paths
+from bisect_trt.options import Options
+from tests.graph.models import cast_model
 
 
 @pytest.fixture
@@ -174,12 +177,12 @@ def test_16_bit_module_gives_a_valid_typed_graph(torch, convolution, image, dtyp
 def test_operators_without_a_bf16_form_run_in_fp32(torch, module_of):
     inner = module_of(lambda self, x: torch.einsum("ij,kj->ik", x, x).topk(1))
     module = module_of(lambda self, x: self.inner(x), inner=inner)
-    model, feeds = export_module(module, torch.tensor([[1, 2], [3, 4]], dtype=torch.bfloat16))
-    onnx.checker.check_model(model, full_check=True)
-    values, indices = ReferenceEvaluator(model).run(None, feeds)
+    example = torch.tensor([[1, 2], [3, 4]], dtype=torch.bfloat16)
+    workload = prepare(module, example, Options())
+    values, indices = ReferenceEvaluator(cast_model(module, example)).run(None, workload.samples[0])
     assert values.dtype == ml_dtypes.bfloat16
     assert (values.tolist(), indices.tolist()) == ([[11], [25]], [[1], [1]])
-    assert module_paths(model) == {node.name: "inner" for node in model.graph.node}
+    assert set(workload.model.modules.values()) == {"inner"}
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from tests.graph.models import (
     LOW,
     PRECISIONS,
     X,
+    case_of,
     cast_model,
     emulated,
     nodes_of,
     operand_types,
     parse,
-    subject_of,
 )
 
 CHAIN = "(float[4] x) => (float[4] y) { a = Abs(x)  b = Sqrt(a)  y = Neg(b) }"
@@ -71,7 +71,7 @@ SHAPES = {
 def test_each_kind_of_graph_is_cast_and_run(kind, precision):
     text, feeds, expected = SHAPES[kind]
     model = parse(text)
-    np.testing.assert_array_equal(subject_of(model, feeds, precision).expected["y"], expected, strict=True)
+    np.testing.assert_array_equal(case_of(model, feeds, precision).expected["y"], expected, strict=True)
     cast = cast_model(model, feeds, precision)
     assert [end.name for end in cast.graph.output] == [end.name for end in model.graph.output]
     assert emulated(model, feeds, precision).verdict == "healthy"
@@ -80,7 +80,7 @@ def test_each_kind_of_graph_is_cast_and_run(kind, precision):
 def test_an_initializer_listed_as_an_input_may_be_fed_or_not():
     model = parse("(float[4] x, float[4] w) => (float[4] y) { y = Add(x, w) }", w=X)
     for feeds, expected in ({"x": X}, 2 * X), ({"x": X, "w": -X}, 0 * X):
-        np.testing.assert_array_equal(subject_of(model, feeds, "fp16").expected["y"], expected)
+        np.testing.assert_array_equal(case_of(model, feeds, "fp16").expected["y"], expected)
         assert [end.name for end in cast_model(model, feeds, "fp16").graph.input] == list(feeds)
 
 
@@ -141,13 +141,13 @@ def save_external(folder, **entries):
 
 def test_external_data_is_read_directly_and_through_a_hubs_links(tmp_path):
     path = save_external(tmp_path / "snapshot")
-    direct = subject_of(path, {"x": X}).expected["y"]
+    direct = case_of(path, {"x": X}).expected["y"]
     np.testing.assert_allclose(direct, X @ WEIGHT, rtol=1e-5)
     (tmp_path / "blobs").mkdir()
     for index, file in enumerate(list(path.parent.iterdir())):
         file.rename(tmp_path / f"blobs/{index}")
         file.symlink_to(f"../blobs/{index}")
-    np.testing.assert_array_equal(subject_of(path, {"x": X}).expected["y"], direct)
+    np.testing.assert_array_equal(case_of(path, {"x": X}).expected["y"], direct)
 
 
 def refusal(model) -> str:

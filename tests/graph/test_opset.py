@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tests.graph.models import BFLOAT16, FLOAT, parse, subject_of
+from tests.graph.models import BFLOAT16, FLOAT, case_of, parse
 
 WEIGHTS = {
     "scales": np.float32([1, 1, 1.5, 2]),
@@ -47,7 +47,7 @@ def test_raising_the_opset_keeps_values_and_names(opset, node):
     model = parse(f"(float[1,4,3,3] x) => (float[n,c,h,w] y) {{ a = {node}  y = Cos(a) }}", opset, **WEIGHTS)
     feeds = {"x": np.random.default_rng(0).standard_normal((1, 4, 3, 3), np.float32)}
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
-    subject = subject_of(model, feeds, "bf16")
+    subject = case_of(model, feeds, "bf16")
     np.testing.assert_allclose(subject.expected["y"], expected, atol=1e-5)
     assert {name.partition("/")[0] for name in subject.node_names} == {"A", "Y"}
     assert (subject.graph.node("Y").inputs, subject.graph.outputs) == (("a",), ("y",))
@@ -57,7 +57,7 @@ def test_raising_the_opset_keeps_values_and_names(opset, node):
 def test_a_group_norm_that_cannot_be_converted_holds_the_opset_back():
     text = """(float[1,4,3] x, float[2] group) => (float[1,4,3] y) {
         a = GroupNormalization<num_groups=2>(x, group, group)  y = Cos(a) }"""
-    typed = subject_of(parse(text, 18), None, "bf16").typed
+    typed = case_of(parse(text, 18), None, "bf16").typed
     assert (typed.opsets[""], typed.dtype("a"), typed.dtype("y")) == (20, BFLOAT16, FLOAT)
 
 
@@ -67,6 +67,6 @@ def test_a_last_axis_stays_one_node_even_where_only_a_run_gives_the_rank(op):
         f"s = Shape(x)  t = Concat<axis=0>(s, one)  u = Identity(t)  r = Reshape(x, u)  y = {op}<axis=2>(r)"
     )
     model = parse(f"(float[2,3] x) => (float[a,b,c] y) {{ {body} }}", 11, one=np.int64([1]))
-    subject = subject_of(model, None, "bf16")
+    subject = case_of(model, None, "bf16")
     assert subject.node_names == ("S", "T", "U", "R", "Y")
     assert subject.graph.opsets[""] >= 13

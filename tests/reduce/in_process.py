@@ -1,11 +1,15 @@
 """The whole pipeline with the backend in this process. Starting workers would be most of a small test."""
 
+import signal
+import threading
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 import onnx
 
 import bisect_trt
+from bisect_trt.state import RunState
 from tests.planted import GraphBuilder, Planted
 
 
@@ -13,13 +17,13 @@ class _Here:
     pickled_runner = b""
 
     def __init__(self, runner, size):
-        self._runner = runner
+        self.runner = runner
 
     def runtime(self, *_):
-        return self._runner.start()
+        return self.runner.start()
 
     def run(self, job, *_, **__):
-        return self._runner.run(job)
+        return self.runner.run(job)
 
     def __getattr__(self, name):
         return lambda *_, **__: None
@@ -103,3 +107,26 @@ def meets_tolerances(reproducer, backend):
 def breaks_tolerances(reproducer, backend):
     """Even as Polygraphy gets them: doubled, since it takes the larger of the two."""
     return not _within(reproducer, backend, lambda *bounds: 2 * np.maximum(*bounds))
+
+
+@contextmanager
+def stopping_at(module, function):
+    """Ctrl-C comes just as the run calls this function."""
+    original, stop, stopped = getattr(module, function), RunState.stop, threading.Event()
+
+    def interrupted(*arguments, **keywords):
+        if not stopped.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        assert stopped.wait(30)
+        return original(*arguments, **keywords)
+
+    # Not SIGINT itself, which a test run in the background ignores.
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with (
+            mock.patch.object(module, function, interrupted),
+            mock.patch.object(RunState, "stop", lambda state: (stop(state), stopped.set())),
+        ):
+            yield
+    finally:
+        signal.signal(signal.SIGUSR1, before)

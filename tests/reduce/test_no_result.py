@@ -1,8 +1,6 @@
 """Build failures, crashes, hangs, faults that come and go, and runs that are cut short."""
 
 import json
-import os
-import signal
 import subprocess
 import sys
 import time
@@ -14,8 +12,10 @@ import pytest
 
 from bisect_trt import MachineError, bisect
 from bisect_trt.backends.protocol import Failure
-from bisect_trt.reduce.faults import signature
+from bisect_trt.judge.faults import signature
+from bisect_trt.reduce.search import Search
 from tests.planted import Crashes, FailsToBuild, Hangs, Planted, chain
+from tests.reduce.in_process import stopping_at
 
 
 def only_finding(backend, length=16, **options):
@@ -34,11 +34,13 @@ def test_a_crash_is_reduced():
     finding = only_finding(Crashes("n3", needs=["n4"]), length=6)
     assert (finding.verdict, finding.nodes, finding.verified) == ("crash", ("n3", "n4"), True)
     assert "SIGKILL" in finding.reproducer.message
+    assert finding.reproducer.crash_code == "SIGKILL"
 
 
 def test_a_hang_is_reduced():
     finding = only_finding(Hangs("n1"), length=3, timeout=1.5, jobs=3)
     assert (finding.verdict, finding.nodes, finding.verified) == ("hang", ("n1",), True)
+    assert finding.reproducer.timeout == 2
 
 
 class Alternating(Planted):
@@ -91,16 +93,11 @@ def far_apart():
 
 
 def test_ctrl_c_leaves_the_best_reproducer_so_far_and_does_not_call_it_verified():
-    def interrupt(progress):
-        if progress.nodes_left and progress.nodes_left < 30 and not sent:
-            sent.append(os.kill(os.getpid(), signal.SIGINT))
-
-    sent = []
-    result = bisect(*chain(40), "fp16", far_apart(), progress=interrupt)
+    with stopping_at(Search, "drop"):
+        result = bisect(*chain(40), "fp16", Planted("n2", ["n9"]), progress=False)
     (finding,) = result.findings
     assert (result.stopped, finding.verified, finding.reproducer.minimal) == (True, False, False)
-    assert {"n2", "n37"} < set(finding.nodes)
-    assert len(finding.nodes) < 30
+    assert {"n2", "n9"} < set(finding.nodes) < {f"n{index}" for index in range(40)}
 
 
 def test_a_time_limit_that_ends_before_the_verdict_gives_no_answer():

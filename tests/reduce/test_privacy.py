@@ -133,12 +133,14 @@ def test_a_fallback_to_real_values_is_not_called_synthetic(monkeypatch):
     case = build.model(build.add("last", "Neg", build.x(3, 4)))
     in_any_process = verify.verify
 
-    def only_with_real_values(search, trial):
-        return verify.Verification(runs=8) if search.steps[-1].synthetic else in_any_process(search, trial)
+    def only_with_real_values(search):
+        return verify.Verification(runs=8) if search.steps[-1].synthetic else in_any_process(search)
 
-    monkeypatch.setattr("bisect_trt.reduce.shrink.verify", only_with_real_values)
+    for module in "shrink", "minimize":
+        monkeypatch.setattr(f"bisect_trt.reduce.{module}.verify", only_with_real_values)
     reproducer = reduced(case, Planted("last")).findings[0].reproducer
-    assert reproducer.synthetic != np.array_equal(reproducer.inputs["x0"], case[1]["x0"])
+    assert not reproducer.synthetic
+    np.testing.assert_array_equal(reproducer.inputs["x0"], case[1]["x0"])
 
 
 def with_secret_names(case, folder):

@@ -8,10 +8,10 @@ import onnx
 import pytest
 from markdown_it import MarkdownIt
 
+from bisect_trt.messages import scrubbed
 from bisect_trt.report.bundle import write_bundle
 from bisect_trt.report.commands import polygraphy_command
 from bisect_trt.report.issue import issue_text
-from bisect_trt.report.messages import scrubbed
 from bisect_trt.settings import Runtime, Settings
 from tests.report.saved_results import (
     AWKWARD,

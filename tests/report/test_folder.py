@@ -1,5 +1,3 @@
-"""Running this module rewrites fixtures/results/format-1: python -m tests.report.test_folder"""
-
 import errno
 import itertools
 import json
@@ -232,12 +230,3 @@ def test_a_record_that_is_newer_or_wrong_is_refused(saved, change, problem):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=problem):
         load_result(saved)
-
-
-if __name__ == "__main__":
-    shutil.rmtree(FORMAT_1, ignore_errors=True)
-    save_result(whole_result(), FORMAT_1)
-    # Loading reads none of these.
-    for pattern in "*.html", "*.py", "*.md", "*.zip", "*.bin", ".bisect-trt.json":
-        for path in list(FORMAT_1.rglob(pattern)):
-            path.unlink()

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.messages import steady_parts
 from bisect_trt.report.bundle import write_bundle
-from bisect_trt.report.messages import steady_parts
 from bisect_trt.report.script import repro_script
 from bisect_trt.result import Tolerance
 from bisect_trt.settings import Runtime
@@ -160,26 +160,32 @@ def test_a_fault_that_comes_and_goes_is_tried_again(on_fake):
     assert "attempt 2" in done.stdout
 
 
-@pytest.mark.parametrize(("runs", "failures", "attempts"), [(3, 3, 1), (10, 5, 8), (20, 1, 95), (3, 0, 10)])
+@pytest.mark.parametrize(("runs", "failures", "attempts"), [(3, 3, 1), (10, 5, 15), (20, 1, 100), (3, 0, 10)])
 def test_attempts_match_the_rate(runs, failures, attempts):
     script = repro_script(result_of(), "miscompile", negation(runs=runs, failures=failures))
     assert f"ATTEMPTS = {attempts} " in script
 
 
 @pytest.mark.parametrize(
-    ("verdict", "message", "fault", "status"),
+    ("verdict", "message", "facts", "fault", "status"),
     [
-        ("miscompile", None, "no_engine", 2),
-        ("crash", "The process was ended by SIGTERM.", "SIGTERM", 1),
-        ("crash", "The process was ended by SIGTERM.", "SIGKILL", 2),
-        ("crash", "The process exited with status 3.", "SIGKILL", 1),
-        ("crash", "CUDA_ERROR_ILLEGAL_ADDRESS", "illegal_address", 1),
-        ("crash", "CUDA_ERROR_ILLEGAL_ADDRESS", None, 0),
-        ("hang", "No result within 1 s.", "hang", 1),
+        ("miscompile", None, {}, "no_engine", 2),
+        ("crash", "The process was ended by SIGTERM.", {"crash_code": "SIGTERM"}, "SIGTERM", 1),
+        ("crash", "The process was ended by SIGTERM.", {"crash_code": "SIGTERM"}, "SIGKILL", 2),
+        ("crash", "The process exited with status 3.", {}, "SIGKILL", 1),
+        (
+            "crash",
+            "CUDA_ERROR_ILLEGAL_ADDRESS",
+            {"crash_code": "CUDA_ERROR_ILLEGAL_ADDRESS"},
+            "illegal_address",
+            1,
+        ),
+        ("crash", "CUDA_ERROR_ILLEGAL_ADDRESS", {"crash_code": "CUDA_ERROR_ILLEGAL_ADDRESS"}, None, 0),
+        ("hang", "No result within 1 s.", {"timeout": 1}, "hang", 1),
     ],
 )
-def test_only_the_same_kind_of_failure_exits_1(on_fake, verdict, message, fault, status):
-    assert on_fake(failure(message), fault, verdict).returncode == status
+def test_only_the_same_kind_of_failure_exits_1(on_fake, verdict, message, facts, fault, status):
+    assert on_fake(failure(message, **facts), fault, verdict).returncode == status
 
 
 def test_no_tensorrt_exits_2(tmp_path):
@@ -192,12 +198,16 @@ def test_what_moves_in_a_message_is_set_aside():
     message = (
         "Error Code 10: no kernel for {ForeignNode[a...b]} at 0x7f3a, tensor y_neg of 'w' in /src/a.cpp:12"
     )
-    assert steady_parts(failure(message)) == ["Error Code", "no kernel for", "at", "tensor", "of", "in"]
+    assert steady_parts(message, ["y"]) == ["Error Code", "no kernel for", "at", "tensor", "of", "in"]
 
 
 @needs_rtx
 def test_a_build_failure_needs_no_gpu(tmp_path):
-    faulty = failure(MYELIN_ERROR.replace("2952", "17"), model=onnx.load(CASES / "or_cast_build/graph.onnx"))
+    faulty = failure(
+        MYELIN_ERROR.replace("2952", "17"),
+        from_builder=True,
+        model=onnx.load(CASES / "or_cast_build/graph.onnx"),
+    )
     script = write(tmp_path, faulty, "build_failure")
     done = run(script, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1

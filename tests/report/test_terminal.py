@@ -7,8 +7,8 @@ from rich.console import Console
 
 from bisect_trt.report.commands import autocast_command, trtexec_cure_options
 from bisect_trt.report.terminal import print_summary
-from bisect_trt.report.text import number, told_apart
 from bisect_trt.result import Cure
+from bisect_trt.text import number, told_apart
 from tests.report import shown_results as made
 
 

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 from bisect_trt.errors import InputError
-from bisect_trt.tensors import limits
+from bisect_trt.tensors import refusal
 from bisect_trt.tensors.feeds import load_feeds
 from bisect_trt.tensors.spec import InputSpec
 from bisect_trt.tensors.write import inputs_json
@@ -114,7 +114,7 @@ def test_a_truncated_file_is_refused(tmp_path, name, kept):
 
 
 def test_an_archive_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_EXPANDED_BYTES", X.nbytes - 1)
+    monkeypatch.setattr(refusal, "MAX_EXPANDED_BYTES", X.nbytes - 1)
     np.savez_compressed(tmp_path / "x.npz", x=X)
     assert "over the limit" in refusal_of(tmp_path / "x.npz")
 

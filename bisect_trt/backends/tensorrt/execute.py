@@ -1,7 +1,5 @@
 """Running a serialised engine."""
 
-import time
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +10,14 @@ from bisect_trt.backends.tensorrt.cuda import CudaError, Gpu
 from bisect_trt.backends.tensorrt.inspector import engine_layers, listen_for_debug_tensors
 from bisect_trt.backends.tensorrt.library import Library
 from bisect_trt.backends.tensorrt.memory import UNWRITTEN, Memory
+from bisect_trt.races import PROBE_EXECUTIONS, VERDICT_EXECUTIONS
 from bisect_trt.tensors.spec import Tensors
 
-# A race between kernels shows only now and then. Another execution costs little, and another build a lot.
-_EXECUTIONS = 64
-_EXECUTION_SECONDS = 0.05
-# Whatever the clock says, since one stall of a shared GPU can use up all the time.
-_FEWEST_EXECUTIONS = 4
-_THOROUGH_EFFORT = 6
+# Executions of a race may all differ, and each one that is returned has to be judged.
 _MOST_VARIANTS = 3
+# Larger outputs take longer to copy back than the engine takes to run.
+_SMALL_OUTPUT_BYTES = 4 << 20
+# A kernel cache is kept only for an engine this small, since it may hold the weights on the GPU.
 _SMALL_ENGINE_BYTES = 32 << 20
 
 
@@ -47,7 +44,6 @@ def _run_with_runtime_config(
     config.set_execution_context_allocation_strategy(
         library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
     )
-    # A cache may keep the engine that it was made for alive, and with it the weights on the GPU.
     with caches.open(
         job, config.create_runtime_cache, lambda cache, more: cache.deserialize(more), keep=is_small
     ) as kernels:
@@ -103,9 +99,9 @@ class _Execution:
         variants: dict[int, Tensors] = {}
         repeat = job.reuse_caches and not job.inspect
         repeat = repeat and all(-1 not in output.shape and not output.on_host for output in outputs)
-        repeat = repeat and sum(output.nbytes for output in outputs) < 4 << 20
-        effort = _THOROUGH_EFFORT if job.thorough else 1
-        for _ in _turns(effort) if repeat else range(1):
+        repeat = repeat and sum(output.nbytes for output in outputs) < _SMALL_OUTPUT_BYTES
+        effort = VERDICT_EXECUTIONS if job.thorough else PROBE_EXECUTIONS
+        for _ in effort.turns() if repeat else range(1):
             for output in outputs if variants else ():
                 self.memory.fill(self.addresses[output.name], UNWRITTEN, output.nbytes)
             results = self._execute(outputs, allocator)
@@ -169,16 +165,6 @@ class _Execution:
     def _require(self, succeeded: object, action: str) -> None:
         if not succeeded:
             raise ExecutionError(self.log.errors() or f"TensorRT could not {action}")
-
-
-def _turns(effort: int) -> Iterator[int]:
-    """One for each execution. The first loads the kernels, so the clock starts after it."""
-    yield 0
-    deadline = time.perf_counter() + effort * _EXECUTION_SECONDS
-    for turn in range(1, effort * _EXECUTIONS):
-        if turn >= effort * _FEWEST_EXECUTIONS and time.perf_counter() > deadline:
-            return
-        yield turn
 
 
 def _output_allocator(trt: Any, memory: Memory, addresses: dict[str, int]) -> Any:

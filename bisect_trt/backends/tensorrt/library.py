@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from bisect_trt.errors import BuildError, MachineError
-from bisect_trt.settings import Runtime
-
-MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+from bisect_trt.settings import TENSORRTS, Runtime
 
 
 def installed() -> list[str]:
     """The backends whose module is there, the preferred one first. Imports nothing."""
-    specs = {name: importlib.util.find_spec(module) for name, module in MODULES.items()}
+    specs = {name: importlib.util.find_spec(product.module) for name, product in TENSORRTS.items()}
     # A mere folder called tensorrt is found too, as a namespace package with no origin.
     return [name for name, spec in specs.items() if spec and spec.origin]
 
@@ -25,7 +23,7 @@ def supports_weak_typing(runtime: Runtime) -> bool:
 
 def import_tensorrt(name: str) -> Any:
     try:
-        trt = importlib.import_module(MODULES[name])
+        trt = importlib.import_module(TENSORRTS[name].module)
     except Exception as error:
         raise MachineError(f"{name} is installed but does not load: {error}") from error
     if name == "tensorrt" and int(trt.__version__.split(".")[0]) < 10:

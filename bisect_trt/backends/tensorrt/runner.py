@@ -26,7 +26,7 @@ UNUSABLE_GPU = re.compile(
 
 @dataclass
 class TensorRTRunner:
-    # "tensorrt" or "tensorrt-rtx".
+    # A key of TENSORRTS.
     name: str
     device: int = 0
     plugins: tuple[str, ...] = ()
@@ -75,7 +75,9 @@ class TensorRTRunner:
             return run_plan(self._library, self._gpu, plan, job, caches) if job.execute else Run()
         except BuildError as error:
             return Run(failure=Failure("build_failure", str(error), is_from_builder=plan is None))
-        except (CudaError, ExecutionError) as error:
+        except CudaError as error:
+            return Run(failure=Failure("crash", str(error), code=str(error)))
+        except ExecutionError as error:
             return Run(failure=Failure("crash", str(error)))
 
     def _blame(self, failure: Failure) -> Failure:
@@ -92,5 +94,5 @@ class TensorRTRunner:
             )
         # A tactic that faults during a build also ruins the process, and only a crash gets it replaced.
         if failure.verdict == "build_failure" and (error := self._gpu.lasting_error()):
-            return Failure("crash", f"{error}\n{failure.message}")
+            return Failure("crash", f"{error}\n{failure.message}", code=error)
         return failure

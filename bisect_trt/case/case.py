@@ -1,0 +1,171 @@
+"""A graph with one sample of inputs and a way to build it. The model and every candidate are one of these."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from bisect_trt.backends.engine import Build
+from bisect_trt.backends.reference import Program
+from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.cast import lower, raise_nodes, widen, with_boundary_casts
+from bisect_trt.graph.cut import mark, part
+from bisect_trt.graph.formats import FP32, Format
+from bisect_trt.graph.model import Graph, Node, TensorType, all_nodes
+from bisect_trt.graph.ops import shape_operands, shaped_by_values, static_tensors
+from bisect_trt.settings import Settings
+from bisect_trt.tensors.dtypes import is_text
+from bisect_trt.tensors.spec import Array, Tensors
+
+# Past this, reference values are computed again when they are needed.
+_HELD_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Target:
+    format: Format
+    settings: Settings
+    # The graph arrived in its 16-bit type, so it is not cast.
+    is_typed: bool = False
+    keep_fp32: frozenset[str] = frozenset()
+    # Nodes that no engine would run in 16 bits, each with the reason.
+    pinned: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_weak(self) -> bool:
+        return self.settings.typing == "weak"
+
+
+class Reference:
+    """The fp32 value of every tensor."""
+
+    def __init__(self, graph: Graph, feeds: Tensors) -> None:
+        self._wide, self._feeds = widen(graph), feeds
+        self._names = graph.tensors
+        self.held: Tensors = {
+            name: as_type(feeds[name], self._wide.types[name].numpy) for name in graph.inputs
+        }
+        self.types: dict[str, TensorType] = {}
+        room, outputs = _HELD_BYTES, set(graph.outputs)
+        for name, array in Program(self._wide, self._names).stream(feeds):
+            if isinstance(array, np.ndarray):
+                self.types[name] = TensorType(graph.dtype(name) or TensorType.of(array).dtype, array.shape)
+                if array.nbytes <= room or name in outputs:
+                    self.held[name] = array
+                    room -= array.nbytes
+
+    def release(self) -> None:
+        """Hold only the inputs and outputs from now on."""
+        self.held = {name: self.held[name] for name in (*self._wide.inputs, *self._wide.outputs)}
+
+    def fetch(self, names: Collection[str]) -> Tensors:
+        missing = [name for name in names if name not in self.held]
+        computed = Program(self._wide, missing).run(self._feeds) if missing else {}
+        return {name: computed[name] if name in computed else self.held[name] for name in names}
+
+    def stream(self) -> Iterator[tuple[str, Array]]:
+        """Every tensor that a node writes, in order, without holding them all at once."""
+        if self.held.keys() >= self.types.keys():
+            return ((name, self.held[name]) for name in self.types)
+        return Program(self._wide, self.types).stream(self._feeds)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    # With the user's own nodes and names, and the shapes that the reference gave.
+    graph: Graph
+    feeds: Tensors
+    target: Target
+    reference: Reference
+    # The model itself, where this is a copy that is `fed` the results of some nodes in their place.
+    whole: Case | None = None
+    fed: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(graph: Graph, feeds: Tensors, target: Target) -> Case:
+        """Runs the reference, or raises ReferenceFailure."""
+        feeds = {name: feeds[name] for name in graph.inputs}
+        reference = Reference(graph, feeds)
+        return Case(replace(graph, types={**graph.types, **reference.types}), feeds, target, reference)
+
+    @cached_property
+    def typed(self) -> Graph:
+        """The graph in the types that the engine holds its tensors in."""
+        target = self.target
+        if target.is_typed:
+            return raise_nodes(self.graph, target.keep_fp32) if target.keep_fp32 else self.graph
+        if target.format is FP32:
+            return self.graph
+        kept = (node for node in self.graph.nodes if node.name in target.keep_fp32)
+        keep = {*target.pinned, *(node.name for node in all_nodes(kept))}
+        return lower(self.graph, target.format.dtype, keep, target.is_weak)
+
+    @cached_property
+    def build(self) -> Build:
+        target = self.target
+        graph = self.graph if target.is_weak else with_boundary_casts(self.typed)
+        feeds = {name: as_type(array, graph.types[name].numpy) for name, array in self.feeds.items()}
+        keep = self.graph.in_order(target.keep_fp32 & self.graph.position.keys()) if target.is_weak else ()
+        return Build(graph, feeds, target.settings, keep)
+
+    @cached_property
+    def static(self) -> set[str]:
+        return static_tensors(self.graph)
+
+    @cached_property
+    def shaped_by_values(self) -> set[str]:
+        return shaped_by_values(self.graph, self.static)
+
+    def may_hold(self, name: str, array: Array) -> bool:
+        """Whether a right engine could give the tensor this form. A near tie can change a length."""
+        kind = self.graph.types[name]
+        if is_text(array.dtype) != is_text(kind.numpy):
+            return False
+        return array.shape == kind.shape or (
+            array.ndim == len(kind.shape or ()) and name in self.shaped_by_values
+        )
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for variants of one case that are built alike, to cache answers by."""
+        return self.reference, self.graph.nodes, self.graph.outputs, self.target.format, self.target.keep_fp32
+
+    @property
+    def as_given(self) -> Case:
+        return self.whole or self
+
+    @property
+    def expected(self) -> Tensors:
+        return self.reference.fetch(self.graph.outputs)
+
+    @property
+    def node_names(self) -> tuple[str, ...]:
+        return tuple(self.graph.position)
+
+    def marking(self, tensors: Collection[str]) -> Case:
+        return replace(self, graph=mark(self.graph, tensors)) if tensors else self
+
+    def keeping(self, nodes: Iterable[str]) -> Case:
+        return replace(self, target=replace(self.target, keep_fp32=self.target.keep_fp32.union(nodes)))
+
+    def in_fp32(self) -> Case:
+        settings = replace(self.target.settings, weak_precision=None, tf32=False)
+        graph = replace(widen(self.graph), declared={}) if self.target.is_typed else self.graph
+        return replace(self, graph=graph, target=Target(FP32, settings, pinned=self.target.pinned))
+
+    def cut(self, nodes: Sequence[Node], outputs: Iterable[str]) -> Case | None:
+        """These nodes alone, each cut edge holding its reference value. None where that is no tensor."""
+        graph = part(self.graph, nodes, outputs)
+        if not graph.outputs or any(
+            graph.type_of(name).container for name in (*graph.inputs, *graph.outputs)
+        ):
+            return None
+        values = self.reference.fetch(graph.inputs)
+        # An engine knows these when it is built, and treats a node differently if it does not.
+        shapes = {name for node in nodes for name in shape_operands(node)}.difference(self.graph.inputs)
+        frozen = {name: values.pop(name) for name in graph.inputs if name in self.static or name in shapes}
+        graph = replace(graph, inputs=tuple(values), constants={**graph.constants, **frozen})
+        return Case(graph, values, self.target, self.reference)

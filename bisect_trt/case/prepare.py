@@ -1,0 +1,174 @@
+"""From what the user brought to a case for each sample."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+from bisect_trt.backends.reference import Program
+from bisect_trt.case.bound import OUTPUT_BOUND, Bound
+from bisect_trt.case.case import Case, Reference, Target
+from bisect_trt.case.determinism import with_fixed_draws
+from bisect_trt.compare import distance
+from bisect_trt.errors import InputError
+from bisect_trt.graph.cast import (
+    BF16_OPSET,
+    own_low_type,
+    pinned_to_fp32,
+    widen,
+    with_opset_for,
+    with_valid_types,
+)
+from bisect_trt.graph.cut import downstream
+from bisect_trt.graph.formats import BF16, FP32, format_named, format_of
+from bisect_trt.graph.from_torch import export_module
+from bisect_trt.graph.load import Model, load_model
+from bisect_trt.graph.model import Graph
+from bisect_trt.graph.ops import random_tensors
+from bisect_trt.graph.opset import needs_shapes, raise_opset
+from bisect_trt.graph.originals import with_originals
+from bisect_trt.options import Options
+from bisect_trt.result import Tolerance
+from bisect_trt.settings import Precision, Settings
+from bisect_trt.tensors.feeds import load_feeds, load_observed
+from bisect_trt.tensors.made_up import make_up_feeds
+from bisect_trt.tensors.spec import Tensors
+
+# onnxruntime and TensorRT's parser read nothing older.
+_OLDEST_OPSET = 9
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Model
+    samples: list[Tensors]
+    # What an engine gave elsewhere for each sample, if that is what is to be judged.
+    observed: list[Tensors]
+    # The fp32 model that a 16-bit one was cast from.
+    original: Model | None
+    options: Options
+    inputs_made_up: bool
+    is_from_torch: bool
+
+    @cached_property
+    def unobserved(self) -> list[str]:
+        """The outputs that the saved tensors lack."""
+        return [name for name in self.model.graph.outputs if any(name not in seen for seen in self.observed)]
+
+    def case(self, feeds: Tensors, precision: Precision | None, can_type_weakly: bool = False) -> Case:
+        graph = raise_opset(self.model.fitted(feeds), _OLDEST_OPSET)
+        own = own_low_type(graph)
+        own_name = format_of(own).name if own else None
+        if own and precision in ("fp16", "bf16") and precision != own_name:
+            raise InputError(f"The model is already {own_name}, so it cannot be built in {precision}.")
+        if self.original:
+            graph = with_originals(graph, self.original.graph)
+        if own and precision in ("fp32", "tf32"):
+            graph, own = replace(widen(graph), declared={}), None
+        held = format_named(own_name if own else precision)
+        is_weak = not own and not self.options.strongly_typed and can_type_weakly
+        if held is not FP32 and not own:
+            if held is BF16:
+                if needs_shapes(graph):
+                    graph = replace(graph, types={**graph.types, **Reference(graph, feeds).types})
+                graph = raise_opset(graph, BF16_OPSET)
+            graph = graph if is_weak else with_opset_for(graph, held.dtype)
+            if held is BF16 and graph.opsets.get("", BF16_OPSET) < BF16_OPSET:
+                raise InputError(f"bf16 needs opset {BF16_OPSET}, and onnx cannot convert this model to it.")
+        settings = Settings(
+            typing="weak" if is_weak else "strong",
+            weak_precision=precision if is_weak and precision in ("fp16", "bf16") else None,
+            # As in every engine that is not told otherwise.
+            tf32=held is not FP32 or precision == "tf32",
+            optimization_level=self.options.optimization_level,
+            workspace_mib=self.options.workspace,
+            plugins=self.options.plugin_paths,
+            device=self.options.device,
+        )
+        keep = frozenset(name for pattern in self.options.keep_fp32 for name in _matching(graph, pattern))
+        pinned = pinned_to_fp32(graph, None if own or is_weak else held.dtype)
+        case = Case.of(graph, feeds, Target(held, settings, bool(own), keep, pinned))
+        return case if self.observed else with_fixed_draws(case)
+
+    def bound(self, case: Case, feeds: Tensors) -> Bound:
+        options, given = self.options, case.as_given.graph
+        unsteady = random_tensors(case.graph)
+        expected = {name: array for name, array in case.expected.items() if name not in unsteady}
+        if self.original:
+            # The original would draw and choose for itself.
+            fed = [name for node in case.fed for name in given.node(node).writes]
+            steady = set(given.outputs) - downstream(given, fed)
+            raised = {name: array for name, array in expected.items() if name in steady}
+            expected |= _original_outputs(self.original, feeds, raised)
+        has_own = options.atol is not None or options.rtol is not None
+        return Bound(expected, Tolerance(options.atol or 0, options.rtol or 0) if has_own else None)
+
+
+def prepare(source: Any, inputs: Any, options: Options) -> Workload:
+    # A torch module, told without importing torch.
+    is_module = hasattr(source, "named_modules")
+    if is_module:
+        name = type(source).__name__
+        source, inputs = export_module(source, inputs)
+        model = load_model(source)
+        model = replace(model, name=name, graph=with_valid_types(model.graph))
+    else:
+        model = load_model(source)
+    if inputs is not None and options.shapes:
+        raise InputError("Shapes are for made-up inputs. The inputs that were given have their own.")
+    if inputs is None and options.observed is not None and any(not spec.optional for spec in model.specs):
+        raise InputError("Observed tensors can be judged only with the inputs that gave them.")
+    samples = (
+        [make_up_feeds(model.specs, options.shapes)] if inputs is None else load_feeds(inputs, model.specs)
+    )
+    observed = [] if options.observed is None else load_observed(options.observed, model.graph.outputs)
+    if observed and len(observed) != len(samples):
+        raise InputError(
+            f"There are {len(samples)} samples of inputs, but {len(observed)} of observed tensors."
+        )
+    for tensors in observed:
+        if tensors.keys().isdisjoint(model.graph.producer):
+            raise InputError(
+                f"No observed tensor has the name of one in the model, such as {model.graph.outputs[0]!r}."
+            )
+    original = None if options.reference is None else load_model(options.reference)
+    return Workload(model, samples, observed, original, options, inputs is None and any(samples), is_module)
+
+
+def _matching(graph: Graph, pattern: str) -> list[str]:
+    """A node's name, an operator, a glob, a regular expression, or several of these with commas between."""
+    for names in _readings(graph, pattern):
+        if names:
+            return names
+    if "," in pattern:
+        return [
+            name for piece in pattern.split(",") if piece.strip() for name in _matching(graph, piece.strip())
+        ]
+    close = difflib.get_close_matches(pattern, {*graph.position, *(node.op for node in graph.nodes)}, 1)
+    hint = f" The closest is {close[0]!r}." if close else ""
+    raise InputError(f"No node or operator matches {pattern!r}, which is to be kept in fp32.{hint}")
+
+
+def _readings(graph: Graph, pattern: str) -> Iterator[list[str]]:
+    yield [pattern] if pattern in graph.position else []
+    yield [node.name for node in graph.nodes if node.op == pattern]
+    yield [name for name in graph.position if fnmatchcase(name, pattern)]
+    with suppress(re.error):
+        yield [name for name in graph.position if re.fullmatch(pattern, name)]
+
+
+def _original_outputs(original: Model, feeds: Tensors, raised: Tensors) -> Tensors:
+    needed: Sequence[str] = [spec.name for spec in original.specs if not spec.optional]
+    missing = [name for name in needed if name not in feeds]
+    missing += [name for name in raised if name not in original.graph.producer and name not in feeds]
+    if missing:
+        raise InputError(f"{missing[0]!r} is an input or output of only one of the model and its reference.")
+    outputs = Program(widen(original.fitted(feeds)), list(raised)).run(feeds)
+    for name, array in outputs.items():
+        if array.dtype.kind == "f" and (gap := distance(raised[name], array).error) > OUTPUT_BOUND:
+            raise InputError(f"The reference is another model: even in fp32, {name!r} is off by {gap:.2g}.")
+    return {name: outputs[name] for name in raised}

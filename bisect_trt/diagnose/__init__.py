@@ -1,1 +1,0 @@
-"""Whether an engine is wrong, where and why."""

@@ -1,0 +1,1 @@
+"""Can rounding explain this tensor?"""

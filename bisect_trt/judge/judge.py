@@ -1,0 +1,236 @@
+"""Decides whether rounding can explain the tensors that an engine returned.
+
+Each tensor is replayed from the nearest returned tensors above it. With every tensor marked that is one node,
+and with none it is the whole graph, so one judge serves both, and every candidate of the reducer.
+
+A tensor is a suspect until its `Allowance` covers it. Each further emulation only widens that, so the costly
+ones run for suspects alone, and what is accepted stays so. All noise is seeded: equal tensors get equal
+verdicts. To allow for another way in which right engines differ, add it to `noise.perturbed`.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from bisect_trt.backends.emulator import emulate
+from bisect_trt.backends.protocol import Run
+from bisect_trt.backends.reference import ReferenceFailure
+from bisect_trt.case.case import Case
+from bisect_trt.compare import as_numbers, describe
+from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.cast import widen
+from bisect_trt.graph.cut import ancestors, downstream, strictly_downstream
+from bisect_trt.graph.formats import format_of
+from bisect_trt.graph.model import Graph, all_nodes
+from bisect_trt.graph.ops import is_step, random_tensors, shape_operands
+from bisect_trt.judge.allowance import Allowance
+from bisect_trt.judge.noise import exact_tensors, perturbed
+from bisect_trt.judge.replay import Replay
+from bisect_trt.parallel import in_parallel
+from bisect_trt.result import Cause, Mismatch
+from bisect_trt.tensors.dtypes import is_float, is_text
+from bisect_trt.tensors.spec import Array, Tensors
+
+# Noise is drawn in rounds, and only for tensors that are still suspect.
+_DRAWS, _LANES = (2, 4, 10), 2
+# The noise is exaggerated by this much and its effect scaled back, so that near ties flip in a few draws.
+_GAIN = 3
+# More draws do not widen a smooth graph's allowance by this much.
+_CLEARLY_WRONG = 12
+# A near tie does not make a length this many times longer.
+_MOST_GROWTH = 4
+# Tensors of this many elements are compared in threads, each of which holds several copies of one.
+_LARGE, _THREADS = 1 << 18, 4
+# Some engines use TF32 even when told not to, TensorRT for RTX 1.6 among them. That is no miscompile.
+_emulate = partial(emulate, tf32=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Deviation:
+    tensor: str
+    cause: Cause
+    actual: Array
+    expected: Array
+    # The worst element's error as a multiple of what rounding allows.
+    excess: float = np.inf
+    # For each element in flat order. None where the shape or type is what is wrong.
+    wrong: Array | None = None
+    allowed: Array | None = None
+
+    @property
+    def mismatch(self) -> Mismatch:
+        return describe(self.tensor, self.actual, self.expected, self.wrong)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    # In the order of the graph.
+    deviations: list[Deviation] = field(default_factory=list)
+    excess: dict[str, float] = field(default_factory=dict)
+
+
+def judge(case: Case, returned: Tensors, only: Collection[str] | None = None) -> Judgement:
+    """`returned` holds outputs of the case's engine. `only` picks those to judge."""
+    return _Judge(case, returned).verdict(returned if only is None else only)
+
+
+def judge_run(case: Case, run: Run) -> tuple[Run, list[Deviation]]:
+    """The first of the engine's executions that is wrong, and how. Or else the run as it is."""
+    for execution in run.executions:
+        if deviations := judge(case, execution.outputs).deviations:
+            return execution, deviations
+    return run, []
+
+
+class _Judge:
+    def __init__(self, case: Case, returned: Tensors) -> None:
+        self._subject, self._graph, self._returned = case, case.typed, returned
+        self._given = {
+            name: array
+            for name, array in returned.items()
+            if name in case.graph.producer and case.may_hold(name, array)
+        }
+        self._suspects: dict[str, Allowance] = {}
+        self._found: dict[str, Deviation] = {}
+        self._excess: dict[str, float] = {}
+
+    def verdict(self, names: Collection[str]) -> Judgement:
+        chosen = set(names) - random_tensors(self._graph, self._given) - self._oversized()
+        order = [name for name in self._subject.graph.tensors if name in chosen]
+        self._for_each(self._exact_replay(order), self._compare)
+        self._suspects = {name: self._suspects[name] for name in order if name in self._suspects}
+        if self._suspects:
+            self._for_each(self._replay(list(self._suspects), _emulate), self._widen)
+            self._accept_all()
+        if self._suspects:
+            self._perturb()
+        return Judgement([self._found[name] for name in order if name in self._found], self._excess)
+
+    @staticmethod
+    def _for_each(tensors: Tensors, work: Callable[[str, Array], None]) -> None:
+        if any(array.size > _LARGE for array in tensors.values()):
+            in_parallel(lambda item: work(*item), tensors.items(), _THREADS)
+        else:
+            for name, array in tensors.items():
+                work(name, array)
+
+    def _oversized(self) -> set[str]:
+        """Tensors whose shape is computed from a wrong value, so that a replay could ask for any memory."""
+        graph = self._subject.graph
+        operands = [
+            (node, name) for node in graph.nodes for name in shape_operands(node) if name in self._given
+        ]
+        true = self._subject.reference.fetch({name for _, name in operands})
+
+        def is_far_off(name: str) -> bool:
+            given, wanted = (np.abs(as_numbers(arrays[name])) for arrays in (self._given, true))
+            return given.shape != wanted.shape or bool((given > _MOST_GROWTH * (wanted + 1)).any())
+
+        sized = [result for node, name in operands if is_far_off(name) for result in node.writes]
+        return downstream(graph, sized, stop=self._given)
+
+    def _exact_replay(self, names: list[str]) -> Tensors:
+        held = self._subject.reference.held
+        read = (name for name in self._given if name in self._graph.consumers)
+        off = [name for name in read if not np.array_equal(self._given[name], held.get(name, ()))]
+        moved = strictly_downstream(self._graph, off)
+        known = self._subject.reference.fetch([name for name in names if name not in moved])
+        return known | self._replay([name for name in names if name in moved], widen)
+
+    def _replay(self, names: list[str], convert: Callable[[Graph], Graph]) -> Tensors:
+        """Leaves out what cannot be replayed, as when a wrong tensor is used as an index."""
+        if not names:
+            return {}
+        try:
+            return Replay(self._graph, self._subject.feeds, self._given, names).runner(convert)()
+        except ReferenceFailure:
+            if len(names) == 1:
+                self._suspects.pop(names[0], None)
+                return {}
+            half = len(names) // 2
+            return self._replay(names[:half], convert) | self._replay(names[half:], convert)
+
+    def _compare(self, name: str, expected: Array) -> None:
+        actual, binding = self._returned[name], self._subject.build.graph.types[name].numpy
+        # TensorRT has no double, and says so.
+        if actual.dtype != binding and (binding.name, actual.dtype.name) != ("float64", "float32"):
+            self._found[name] = Deviation(name, "wrong_type", actual, as_type(expected, binding))
+        elif np.array_equal(actual, expected):
+            self._excess[name] = 0
+        elif not is_text(expected.dtype):
+            is_quantity = self._subject.graph.producer[name].op == "Cast" and expected.dtype.kind != "b"
+            self._suspects[name] = Allowance(expected, format_of(self._graph.dtype(name)), is_quantity)
+            self._accept(name, actual)
+
+    def _widen(self, name: str, emulated: Array, gain: float = 1) -> None:
+        self._suspects[name].widen(emulated, gain)
+
+    def _accept_all(self) -> None:
+        self._for_each({name: self._returned[name] for name in self._suspects}, self._accept)
+
+    def _accept(self, name: str, actual: Array) -> None:
+        allowance = self._suspects[name]
+        if actual.shape == allowance.expected.shape:
+            self._excess[name] = float(allowance.excess(actual).max(initial=0))
+        else:
+            self._excess[name] = 0 if allowance.is_blind else np.inf
+        if self._excess[name] <= 1:
+            del self._suspects[name]
+
+    def _perturb(self) -> None:
+        exact = exact_tensors(self._subject, self._given)
+        for name in exact.intersection(self._suspects):
+            self._reject(name, has_steps=False)
+        stepped = self._after_steps()
+        for draws in _DRAWS:
+            if self._suspects:
+                self._draw(exact, draws)
+            self._accept_all()
+            for name in list(self._suspects):
+                is_clearly_wrong = name not in stepped and _CLEARLY_WRONG < self._excess[name] < np.inf
+                if is_clearly_wrong or draws == _DRAWS[-1]:
+                    self._reject(name, name in stepped)
+
+    def _draw(self, exact: set[str], draws: int) -> None:
+        replay = Replay(self._graph, self._subject.feeds, self._given, list(self._suspects))
+        # onnxruntime draws on one core. The number of lanes decides the values, so it is not the machine's.
+        is_large = any(replay.graph.type_of(name).size > _LARGE for name in replay.graph.tensors)
+        seeds = range(draws, draws + (_LANES if is_large else 1))
+        lanes = [replay.runner(partial(perturbed, self._subject, exact, _GAIN, seed)) for seed in seeds]
+
+        def draw(lane: Callable[[], Tensors]) -> Tensors:
+            try:
+                return lane()
+            except ReferenceFailure:
+                return {}
+
+        for _ in range(draws // len(lanes)):
+            for emulated in in_parallel(draw, lanes, len(lanes)):
+                self._for_each(emulated, partial(self._widen, gain=_GAIN))
+
+    def _after_steps(self) -> set[str]:
+        """Tensors that a small change can move by a whole step."""
+        graph = self._graph
+        steps = [
+            name
+            for outer in ancestors(graph, self._suspects, stop=self._given)
+            if any(is_step(graph, node) for node in all_nodes([outer]))
+            for name in outer.writes
+        ]
+        return downstream(graph, steps, stop=self._given)
+
+    def _reject(self, name: str, has_steps: bool) -> None:
+        actual, allowance = self._returned[name], self._suspects.pop(name)
+        if actual.shape != allowance.expected.shape:
+            self._found[name] = Deviation(name, "wrong_shape", actual, allowance.expected)
+            return
+        wrong = allowance.excess(actual) > 1
+        if has_steps and allowance.are_flips(actual, wrong, _GAIN):
+            self._excess[name] = 1
+            return
+        is_finite = not is_float(actual.dtype) or np.isfinite(as_numbers(actual)[wrong]).all()
+        cause: Cause = "wrong_values" if is_finite else "inf_or_nan"
+        excess, allowed = self._excess[name], allowance.allowed()
+        self._found[name] = Deviation(name, cause, actual, allowance.expected, excess, wrong, allowed)

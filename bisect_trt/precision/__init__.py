@@ -1,0 +1,1 @@
+"""Which nodes must stay in fp32, and why?"""

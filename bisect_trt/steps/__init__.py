@@ -1,1 +1,0 @@
-"""The steps that the pipeline calls, one file each."""
