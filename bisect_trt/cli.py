@@ -76,7 +76,8 @@ def command(
         list[Path] | None,
         _option(
             "Data",
-            "Polygraphy or plain JSON, .npz, .npy, safetensors or a folder. Repeatable. Made up if left out.",
+            "A JSON, .npz, .npy or safetensors file, a folder or pattern of them, or a data loader script. "
+            "Repeatable. Made up if left out.",
             metavar="PATH",
         ),
     ] = None,
@@ -94,6 +95,14 @@ def command(
     ] = None,
     rtol: Annotated[
         float | None, _option("Data", "Your own relative bound on the outputs.", metavar="X")
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        _option(
+            "Data",
+            "Your own measure over all samples, such as top1:0.99 or logits=cosine:0.999. Repeatable.",
+            metavar="NAME:BOUND",
+        ),
     ] = None,
     backend: Annotated[
         str,

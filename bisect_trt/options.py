@@ -33,6 +33,7 @@ class Options:
     keep_fp32: Sequence[str] = ()
     atol: float | None = None
     rtol: float | None = None
+    metric: Any = ()
     anonymize: bool = False
     include_data: bool = False
     strongly_typed: bool = False

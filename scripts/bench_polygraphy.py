@@ -51,6 +51,7 @@ from timed_command import engine_seconds
 
 from bisect_trt.backends.protocol import Failure
 from bisect_trt.backends.tensorrt import supports_weak_typing
+from bisect_trt.case.case import Case as Prepared
 from bisect_trt.case.case import Target
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.export import to_model, value_info
