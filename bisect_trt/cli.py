@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -26,18 +26,18 @@ Examples:
 \b
 Exit status: 0 healthy, 1 a fault was found, 2 bad call or input, 3 no answer.
 """
-_OWN_FLAGS = ("models", "inputs", "shape", "out", "as_json", "_")
+_OWN_FLAGS = ("models", "inputs", "shape", "out", "as_json", "_", "_help")
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(add_completion=False)
 
 
 def _option(group: str, text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=group, show_default=False, **settings)
 
 
-def _flag(group: str, text: str, name: str, **settings: Any) -> Any:
+def _flag(group: str, text: str, *names: str, **settings: Any) -> Any:
     # Some versions of typer would show "<bool>", as if it took a value.
-    return _option(group, text, name, metavar=" ", **settings)
+    return _option(group, text, *names, metavar=" ", **settings)
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,15 +48,17 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.command(epilog=_EXAMPLES)
+def _print_help(context: typer.Context, wanted: bool) -> None:
+    if wanted:
+        print(context.get_help())
+        raise typer.Exit
+
+
+# typer's own --help, and its row for an argument, would show Python types.
+@app.command(epilog=_EXAMPLES, add_help_option=False)
 def command(
     context: typer.Context,
-    models: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="MODEL", help="One ONNX file, or several for a checklist.", show_default=False
-        ),
-    ],
+    models: Annotated[list[Path], typer.Argument(metavar="MODEL", hidden=True)],
     fp16: Annotated[bool, _flag("Precision", "Build in fp16.", "--fp16")] = False,
     bf16: Annotated[bool, _flag("Precision", "Build in bf16.", "--bf16")] = False,
     fp32: Annotated[
@@ -76,13 +78,14 @@ def command(
         list[Path] | None,
         _option(
             "Data",
-            "A JSON, .npz, .npy or safetensors file, a folder or pattern of them, or a data loader script. "
-            "Repeatable. Made up if left out.",
+            "A JSON, .npz, .npy or safetensors file, a folder or pattern of them, a data loader script, "
+            "or NAME:FILE for raw bytes. Repeatable. Made up if left out.",
             metavar="PATH",
         ),
     ] = None,
     shape: Annotated[
-        list[str] | None, _option("Data", "The shape of a made-up input. Repeatable.", metavar="NAME:1x3")
+        list[str] | None,
+        _option("Data", "The shape of a made-up or raw input. Repeatable.", metavar="NAME:1x3"),
     ] = None,
     reference: Annotated[
         Path | None, _option("Data", "The fp32 model that a 16-bit one was cast from.", metavar="PATH")
@@ -151,8 +154,15 @@ def command(
         bool,
         _flag("Options", "Show the version and exit.", "--version", callback=_print_version, is_eager=True),
     ] = False,
+    _help: Annotated[
+        bool,
+        _flag("Options", "Show this message and exit.", "--help", "-h", callback=_print_help, is_eager=True),
+    ] = False,
 ) -> int:
-    """Find out whether a TensorRT engine is wrong, at which node, why, and how to fix it."""
+    """Find out whether a TensorRT engine is wrong, at which node, why, and how to fix it.
+
+    MODEL is one ONNX file, or several for a checklist.
+    """
     from bisect_trt.backends.choose import start_workers
     from bisect_trt.backends.pool import close_workers
     from bisect_trt.options import Options, parse_shape
@@ -162,7 +172,7 @@ def command(
     precision, *others = [name for name in get_args(Precision) if flags.pop(name)] or [None]
     if others:
         raise InputError(f"Choose one precision, not both --{precision} and --{others[0]}.")
-    options = Options.named(**flags, precision=precision, shapes=dict(map(parse_shape, shape or [])))
+    options = Options.named(**flags, precision=precision, shapes=_by_name(map(parse_shape, shape or [])))
     stdout = claim_stdout()
     try:
         # The workers start here, and load while the rest is imported. Each run finds them waiting.
@@ -174,6 +184,14 @@ def command(
         close_workers()
 
 
+def _by_name(shapes: Iterable[tuple[str, tuple[int, ...]]]) -> dict[str, tuple[int, ...]]:
+    found: dict[str, tuple[int, ...]] = {}
+    for name, shape in shapes:
+        if found.setdefault(name, shape) != shape:
+            raise InputError(f"--shape gives {name!r} two shapes. A run has one for each input.")
+    return found
+
+
 def main() -> None:
     guard_streams()
     # numpy would start a thread for each core, and they spin while the workers need those cores to start.
@@ -182,6 +200,9 @@ def main() -> None:
     sys.setswitchinterval(0.0005)
     # As Ctrl-C does, a job's time limit keeps what was found, and leaves no temporary files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # So does a closed terminal, unless the run is under nohup.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _hang_up)
     try:
         status = _status(sys.argv[1:])
     except BaseException as raised:  # Left to Python, any of them would end with 1, which means a finding.
@@ -196,6 +217,12 @@ def main() -> None:
     sys.stderr.flush()
     # Python's own exit would wait for the driver to clear the CUDA context of each killed worker.
     os._exit(status)
+
+
+def _hang_up(*_: object) -> None:
+    # The terminal and its shell may each send it, and a second interrupt would drop what was found.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _status(arguments: Sequence[str]) -> int:

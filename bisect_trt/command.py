@@ -1,10 +1,10 @@
 """What the command does with its flags: one call and one folder for each model, and the exit status."""
 
-import os
+import glob
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TextIO
 
@@ -17,13 +17,14 @@ from bisect_trt.options import Options
 from bisect_trt.parallel import in_background
 from bisect_trt.report import layout
 from bisect_trt.report.checklist import render_checklist
-from bisect_trt.report.folder import check_folder, save_checklist
+from bisect_trt.report.folder import check_folder, save_checklist, save_run
 from bisect_trt.report.record import outcomes_json, result_json
 from bisect_trt.report.templating import compile_templates
 from bisect_trt.report.terminal import print_summary
 from bisect_trt.result import Result
 from bisect_trt.status import exit_status
 from bisect_trt.streams import tell
+from bisect_trt.tensors.paths import paths_named
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,12 @@ class Command:
 
     def _check_several(self, stdout: TextIO) -> int:
         top = self.out or Path("bisect-models")
-        check_folder(top, [*self.models, *self.inputs])
+        check_folder(top, self._paths_read)
         labels = list(map(str, self.models))
         folders = [top / name for name in _folder_names(self.models)]
-        inputs = [[path] for path in self.inputs] if len(self.inputs) > 1 else [self.inputs] * len(labels)
-        checks = [partial(self._check, *each) for each in zip(self.models, inputs, folders, strict=True)]
+        checks = [
+            partial(self._check, *each, folder) for each, folder in zip(self._pairs, folders, strict=True)
+        ]
         outcomes = check_in_turn(list(zip(labels, checks, strict=True)), self.options)
         entries = list(zip(labels, outcomes, folders, strict=True))
         checklist = render_checklist(entries)
@@ -70,19 +72,39 @@ class Command:
         reference, observed = (
             path and _for_model(Path(path), model) for path in (self.options.reference, self.options.observed)
         )
-        check_folder(folder, filter(None, (model, *inputs, reference, observed)))
+        check_folder(folder, self._paths_read)
         options = replace(
             self.options, reference=reference, observed=observed, resume=folder / layout.PROBES_FILE
         )
         result = run(model, inputs or None, options)
-        result.save(folder)
+        # A folder that the user named is theirs to reuse.
+        if aside := save_run(result, folder, model, self._paths_read, keep_other=folder != self.out):
+            tell(f"{folder} held the result of another model, which is now in {aside}")
         return result
+
+    @property
+    def _pairs(self) -> list[tuple[Path, Sequence[Path]]]:
+        """Each model with its inputs."""
+        if len(self.models) > 1 and len(self.inputs) > 1:
+            return [(model, [path]) for model, path in zip(self.models, self.inputs, strict=True)]
+        return [(model, self.inputs) for model in self.models]
+
+    @cached_property
+    def _paths_read(self) -> list[Path]:
+        """By the whole call, since one model's folder may hold what another model needs."""
+        shared = [Path(path) for path in (self.options.reference, self.options.observed) if path]
+        sources = {_for_model(path, model) for model, inputs in self._pairs for path in (*inputs, *shared)}
+        return [*self.models, *(path for source in sorted(sources) for path in paths_named(source))]
 
 
 def _for_model(path: Path, model: Path) -> Path:
     """`{name}` stands for the model's, and what is not in the working folder may be beside the model."""
-    named = Path(str(path).replace("{name}", model.stem))
-    return next(filter(os.path.exists, (path, named, model.parent / named)), named)
+    readings = [path]
+    # Where the path is a pattern, the model's own name and folder are not.
+    for literal in str, glob.escape:
+        named = Path(str(path).replace("{name}", literal(model.stem)))
+        readings += [named, literal(str(model.parent)) / named]
+    return next(filter(paths_named, readings), readings[1])
 
 
 def _folder_names(models: Sequence[Path]) -> Iterator[str]:

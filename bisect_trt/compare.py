@@ -9,8 +9,17 @@ from bisect_trt.result import Element, Mismatch
 from bisect_trt.tensors.dtypes import is_float, is_text
 from bisect_trt.tensors.spec import Array
 
+# Healthy models in bf16 are off by up to 0.07, and angles that lose their position by 0.17 or more.
+OUTPUT_BOUND = 0.1
 # A value this large stands for infinity, as in an attention mask. It would drown every other in a norm.
 MASK_SIZE = 1e30
+# Outputs also mask with -10000 and the like. Such a level is a mask if it is this far from all other values.
+_MASK_LEVEL, _MASK_GAP = -9900, 100
+# Whatever a format makes of a mask, it is one for as long as it stays this large.
+_STILL_A_MASK = 5000
+# One element's error counts as a quarter of that in all of them, and so one wrong integer as 1.
+_ONE_ELEMENT = 4
+_WORST_SHOWN = 5
 _MAP_ROWS, _MAP_COLUMNS = 32, 64
 
 
@@ -25,7 +34,7 @@ class Distance:
     @property
     def size(self) -> float:
         """One figure, in which a few ruined elements count even in a large tensor."""
-        return max(self.error, self.worst / 4)
+        return max(self.error, self.worst / _ONE_ELEMENT)
 
 
 _RUINED = Distance(math.inf, math.inf, math.inf)
@@ -64,7 +73,7 @@ def distance(actual: Array | None, expected: Array) -> Distance:
         if not differing:
             return Distance(0, 0, 0)
         gap = math.inf if is_text(expected.dtype) else np.abs(as_numbers(actual) - as_numbers(expected)).max()
-        return Distance(float(differing / expected.size), 4, float(gap))
+        return Distance(float(differing / expected.size), _ONE_ELEMENT, float(gap))
     wanted = as_numbers(expected)
     sizes, errors = np.abs(wanted), np.abs(as_numbers(actual) - wanted)
     if not sizes.max(initial=0) < MASK_SIZE:
@@ -80,10 +89,36 @@ def distance(actual: Array | None, expected: Array) -> Distance:
     return Distance(rms(errors) / scale, float((errors / (sizes + scale)).max()), largest)
 
 
+def extremes(expected: Array) -> Array | None:
+    """Flags the elements that are masks, inf or NaN, in flat order. None where there are none."""
+    if not is_float(expected.dtype) or not expected.size:
+        return None
+    values = as_numbers(expected)
+    if values.min() > _MASK_LEVEL and values.max() < MASK_SIZE:
+        return None
+    found = ~(np.abs(values) < MASK_SIZE)
+    low = ~found & (values <= _MASK_LEVEL)
+    if low.any():
+        level, rest = values[low].max(), np.abs(values[~found & ~low]).max(initial=0)
+        # What is added to a mask moves it by no more than the other values are large.
+        if -level >= _MASK_GAP * rest and level - values[low].min() <= 2 * rest:
+            found |= low
+    return found if found.any() else None
+
+
+@np.errstate(all="ignore")
+def became_ordinary(actual: Array, expected: Array) -> Array:
+    """For the elements that `extremes` flags: a mask has to stay huge, and inf or NaN no ordinary number."""
+    got, wanted = as_numbers(actual), as_numbers(expected)
+    is_huge = np.where(np.isnan(wanted), np.abs(got), got * np.sign(wanted)) >= _STILL_A_MASK
+    return np.asarray(~is_huge & ~(np.isnan(got) & ~np.isfinite(wanted)))
+
+
 def allowance(expected: Array, size: float) -> Array:
     """For each element, an error that some element exceeds if the distance's size exceeds `size`."""
-    sizes = np.abs(as_numbers(expected))
-    return np.asarray(is_float(expected.dtype) * size / 2 * (sizes + rms(sizes[sizes < MASK_SIZE])))
+    sizes, extreme = np.abs(as_numbers(expected)), extremes(expected)
+    scale = rms(sizes if extreme is None else sizes[~extreme])
+    return np.asarray(is_float(expected.dtype) * size / 2 * (sizes + scale))
 
 
 @np.errstate(all="ignore")
@@ -106,7 +141,7 @@ def describe(tensor: str, actual: Array, expected: Array, wrong: Array | None) -
         return Mismatch(*kinds, wrong_elements=expected.size)
     got, wanted, places = as_numbers(actual), as_numbers(expected), np.flatnonzero(wrong)
     gaps = np.nan_to_num(np.abs(got[places] - wanted[places]), nan=np.inf, posinf=np.inf)
-    worst = np.sort(places[np.argsort(-gaps, kind="stable")[:5]])
+    worst = places[np.argsort(-gaps, kind="stable")[:_WORST_SHOWN]]
     elements = tuple(
         Element(
             tuple(map(int, np.unravel_index(place, expected.shape))), float(wanted[place]), float(got[place])

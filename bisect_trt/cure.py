@@ -1,37 +1,35 @@
 """The smallest change that makes the whole model right, checked on the backend under test."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import zip_longest
-from typing import Literal
 
-import numpy as np
 import onnx
 
 from bisect_trt.case.case import Case
-from bisect_trt.case.emulated import emulated_outputs, emulated_run
-from bisect_trt.case.prepare import Workload
+from bisect_trt.case.emulated import emulated_run, on_emulator, on_engine
+from bisect_trt.case.samples import SetCriterion
 from bisect_trt.ddmin import drop_all_spare
-from bisect_trt.graph.cut import children, parents
 from bisect_trt.graph.export import to_model
 from bisect_trt.graph.formats import FP32
+from bisect_trt.graph.load import Model
 from bisect_trt.graph.model import TensorType
 from bisect_trt.judge.judge import judge_run
-from bisect_trt.judge.observation import Observation
-from bisect_trt.parallel import Stopped, first, in_parallel
-from bisect_trt.precision.faults import PrecisionFaults, find_precision_faults, precision_faults
+from bisect_trt.judge.observation import Observation, Observations
+from bisect_trt.parallel import Stopped, first, in_background, in_parallel
+from bisect_trt.precision.faults import precision_faults
 from bisect_trt.precision.search import Fp32Search
 from bisect_trt.races import RUNS_FOR_A_RATE
-from bisect_trt.result import Cure, Finding
+from bisect_trt.remedies import Remedy, remedies_for
+from bisect_trt.result import Cure, Finding, Latencies, Score
 from bisect_trt.state import RunState
-from bisect_trt.tensors.spec import Array
 
-type Change = tuple[Literal["keep", "mark"], str]
-
-# Each tensor that is tried as an output costs a build of the whole model.
-_MOST_MARKS = 3
+# Builds of the whole model slow one another, and the first remedy is the likeliest.
+_REMEDIES_AT_ONCE = 3
+# The fp32 engine is built only to be timed, so it may add no more than this share to the run.
+_WAIT_FOR_FP32 = 0.05
 
 
 @dataclass(frozen=True)
@@ -39,168 +37,180 @@ class _Outcome:
     """Of one run of a changed model."""
 
     is_miscompiled: bool
-    damage: Array
+    is_damaged: bool
     # Of the worst output.
-    error: float
+    error: float = 0
+    latency: float | None = None
+    scores: dict[str, tuple[Score, ...]] = field(default_factory=dict)
 
 
-def find_cure(
-    observations: Sequence[Observation], findings: Sequence[Finding], workload: Workload, state: RunState
-) -> Cure | None:
+def find_cure(observations: Observations, findings: Sequence[Finding], state: RunState) -> Cure | None:
     """None where no remedy holds, there is no engine to try one on, or the run was stopped."""
-    failing = observations[findings[0].sample]
-    samples = sorted(observations, key=lambda observation: observation is not failing)
-    faults = [finding for finding in findings if finding.verdict != "precision"]
-    if not state.engine.can.build or state.is_stopped:
+    faults = [finding for finding in findings if not finding.harmless]
+    if not faults or not state.engine.can.build or state.is_stopped:
         return None
     state.progress.begin("cure")
+    fp32_latency = time_in_fp32(observations.of(faults[0].sample), state)
     with suppress(Stopped):
-        precision = precision_faults(failing, state) if len(faults) < len(findings) else None
-        trial = _Trial(state, samples, precision, faults)
-        cure = trial.cure(workload.model.metadata)
-        if not cure and precision and not faults and state.engine.can.miscompile and not trial.saw_miscompile:
+        trial = _Trial(observations, faults, state)
+        remedy = trial.remedy(asks_engine=False)
+        if not remedy and trial.rounds_more:
             # This engine rounds more than the emulator does, so it has to be asked itself.
-            search = Fp32Search(failing.case, failing.emulated, failing.bound, failing.damage, state, True)
-            return _Trial(state, samples, find_precision_faults(search), faults).cure(workload.model.metadata)
-        return cure
+            remedy = trial.remedy(asks_engine=True)
+        return trial.cure(remedy, fp32_latency) if remedy else None
     return None
 
 
-class _Trial:
-    """The first of `samples` is the one that `precision` and `faults` were found on."""
+def time_in_fp32(observation: Observation, state: RunState) -> Future[float | None]:
+    """With TF32, as an fp32 engine is built unless told otherwise."""
+    case = observation.case
 
-    def __init__(
-        self,
-        state: RunState,
-        samples: Sequence[Observation],
-        precision: PrecisionFaults | None,
-        faults: Sequence[Finding],
-    ) -> None:
-        self._state, self._samples, self._faults = state, samples, faults
-        self.saw_miscompile = False
-        self._keep: list[str] = []
-        self._is_hopeless, self._is_minimal = False, True
-        # For each sample, how far its outputs may still be off.
-        self._limits = [
-            self._settle(sample, precision if sample is samples[0] else None) for sample in samples
-        ]
-
-    def _settle(self, sample: Observation, precision: PrecisionFaults | None) -> Array:
-        """Another sample may need further nodes in fp32."""
-        if not precision:
-            case = sample.case.keeping(self._keep)
-            damage = sample.bound.damage(emulated_outputs(case))
-            if (damage > 1).any() and sample.is_damaged:
-                precision = find_precision_faults(
-                    Fp32Search(case, emulated_run(case), sample.bound, damage, self._state)
-                )
-            if not precision:
-                return np.ones_like(damage) if sample.bound.tolerance else np.maximum(2 * damage, 1)
-        kept = precision.search.cure
-        if not kept:
-            self._is_hopeless = True
-            return precision.search.damage
-        self._keep += kept.nodes
-        self._is_minimal &= kept.is_minimal
-        return np.maximum(kept.limits, 1)
-
-    def cure(self, metadata: Mapping[str, str]) -> Cure | None:
-        failing = self._samples[0]
-        if self._is_hopeless or not (self._keep or self._faults):
+    def latency() -> float | None:
+        if observation.run.latency is None or case.target.format is FP32:
             return None
-        holds = partial(self._holds, self._tensors_to_watch())
+        return state.engine.run(case.in_fp32(tf32=True).build, timed=True).latency
 
-        def accept_first(candidates: Iterable[list[Change]]) -> list[Change] | None:
-            found = first(holds, candidates, self._state.jobs)
+    return in_background(partial(state.cache.answer, ("fp32 latency", case.key), latency))
+
+
+class _Trial:
+    def __init__(self, observations: Observations, faults: Sequence[Finding], state: RunState) -> None:
+        self._observations, self._state = observations, state
+        self._failing = observations.of(faults[0].sample)
+        self._engine_faults = [fault for fault in faults if fault.verdict != "precision"]
+        # For a fault that comes and goes, one good run proves little.
+        self._runs = RUNS_FOR_A_RATE if any(fault.intermittent for fault in faults) else 1
+        self._outcomes: list[_Outcome] = []
+
+    @property
+    def rounds_more(self) -> bool:
+        """Whether the emulator's cure was tried, and failed only by the damage that it left."""
+        is_sound = not self._engine_faults and not any(each.is_miscompiled for each in self._outcomes)
+        return bool(self._outcomes) and is_sound and self._state.engine.can.miscompile
+
+    def remedy(self, asks_engine: bool) -> Remedy | None:
+        keep = self._nodes_for_precision(asks_engine)
+        if keep is None or not (keep or self._engine_faults):
+            return None
+        case, engine, watched = self._failing.case, self._state.engine, self._tensors_to_watch()
+
+        def joined(remedies: list[Remedy]) -> Remedy:
+            return Remedy.joined([Remedy(keep), *remedies])
+
+        def accept_first(candidates: Iterable[list[Remedy]]) -> list[Remedy] | None:
+            jobs = min(self._state.jobs, _REMEDIES_AT_ONCE)
+            found = first(lambda remedies: self._holds(joined(remedies), watched), candidates, jobs)
             return found[0] if found else None
 
-        changes = accept_first(_remedies(failing.case, self._faults) if self._faults else [[]])
-        if changes is None:
+        faults = self._engine_faults
+        remedies = accept_first(remedies_for(case, faults, engine.runtime.is_tensorrt) if faults else [[]])
+        if remedies is None:
             return None
-        changes = drop_all_spare(changes, lambda candidates: accept_first(filter(None, candidates)))
-        cured = self._changed(failing.case.as_given, changes)
-        if failing.case.whole and self._state.engine.run(cured.build).failure:
+        return joined(drop_all_spare(remedies, lambda candidates: accept_first(filter(None, candidates))))
+
+    def cure(self, remedy: Remedy, fp32_latency: Future[float | None]) -> Cure | None:
+        failing, state = self._failing, self._state
+        cured = remedy(failing.case.as_given)
+        if failing.case.whole and state.engine.run(cured.build).failure:
             return None
+        outcomes = [self._outcome(each, remedy, 0) for each in self._observations.in_depth]
+        latencies, own = None, self._outcome(failing, remedy, 0).latency
+        if own and failing.run.latency:
+            is_timed = wait([fp32_latency], _WAIT_FOR_FP32 * state.progress.elapsed).done
+            in_fp32 = fp32_latency.result() if is_timed and not fp32_latency.exception() else None
+            latencies = Latencies(own, failing.run.latency, in_fp32)
         return Cure(
             keep_fp32=cured.graph.in_order(cured.target.keep_fp32),
-            mark_outputs=tuple(name for kind, name in changes if kind == "mark"),
-            error=self._outcome(failing, self._changed(failing.case, changes), 0).error,
-            model=_fixed_model(cured, metadata),
-            minimal=self._is_minimal,
+            mark_outputs=remedy.mark_outputs,
+            error=max(each.error for each in outcomes),
+            model=_fixed_model(cured, self._observations.samples.workload.model),
+            scores={name: scores for each in outcomes for name, scores in each.scores.items()},
+            rewritten=remedy.rewrite,
+            settings=remedy.settings,
+            latencies=latencies,
         )
 
-    def _tensors_to_watch(self) -> list[str]:
+    def _nodes_for_precision(self, asks_engine: bool) -> tuple[str, ...] | None:
+        """Each observation adds the nodes that it needs besides. None if one has no cure."""
+        keep: tuple[str, ...] = ()
+        for each in self._observations:
+            if search := self._search(each, keep, asks_engine):
+                if not search.cure:
+                    return None
+                keep += search.cure.nodes
+        return keep
+
+    def _search(
+        self, observation: Observation, keep: tuple[str, ...], asks_engine: bool
+    ) -> Fp32Search | None:
+        state, criterion = self._state, observation.criterion
+        if not (keep or asks_engine) and (precision := precision_faults(observation, state)):
+            return precision.search
+        if not (observation.is_damaged or asks_engine):
+            return None
+        runner = on_engine(state.engine) if asks_engine else on_emulator
+        damage = criterion.measure(observation.case, Remedy(keep), runner)
+        if not (damage > 1).any():
+            return None
+        kept = observation.case.keeping(keep)
+        return Fp32Search(
+            replace(observation, case=kept, emulated=emulated_run(kept)), damage, state, asks_engine
+        )
+
+    def _tensors_to_watch(self) -> tuple[str, ...]:
         """What the outputs may never have shown has to be looked at directly, in a way that does show it."""
-        case, marks = self._samples[0].case, self._samples[0].marked.marks
-        nodes = [name for f in self._faults for name in (*f.repeats, *[f.node] * (f.seen == "marked"))]
-        unseen = [name for node in nodes for name in case.graph.node(node).writes if name in marks]
+        case, marks, nodes = self._failing.case, self._failing.marked.marks, list[str]()
+        for fault in self._engine_faults:
+            # A site that showed the reproducer's fault gets the same remedy, and needs no look of its own.
+            nodes += set(fault.repeats).difference(site[fault.node] for site in fault.sites)
+            nodes += [fault.node] * (fault.seen == "marked")
+        unseen = [
+            name
+            for node in case.graph.in_order(nodes)
+            for name in case.graph.node(node).writes
+            if name in marks
+        ]
         if not unseen:
-            return []
+            return ()
         marked = case.marking(unseen)
         shown = {each.tensor for each in judge_run(marked, self._state.engine.run(marked.build))[1]}
         needed = (other for name in unseen if name not in shown for other in marks[name])
-        return list(dict.fromkeys((*unseen, *needed)))
+        return tuple(dict.fromkeys((*unseen, *needed)))
 
-    def _holds(self, watched: Sequence[str], changes: list[Change]) -> bool:
-        # For a fault that comes and goes, one good run proves little.
-        runs = RUNS_FOR_A_RATE if any(fault.intermittent for fault in self._faults) else 1
-        for sample, limits in zip(self._samples, self._limits, strict=True):
-            cured = self._changed(sample.case, changes)
-            for variant in [cured, cured.marking(watched)] if watched else [cured]:
-                is_right = partial(self._is_right, sample, limits, variant)
-                # Once alone, since most remedies fail at once.
-                if not (is_right(0) and all(in_parallel(is_right, range(1, runs), self._state.jobs))):
-                    return False
+    def _holds(self, remedy: Remedy, watched: tuple[str, ...]) -> bool:
+        trials = [(each, remedy) for each in self._observations]
+        if watched:
+            trials.append((self._failing, Remedy.joined([remedy, Remedy(mark_outputs=watched)])))
+        for observation, changes in trials:
+            is_right = partial(self._is_right, observation, changes)
+            # Once alone, since most remedies fail at once.
+            if not (is_right(0) and all(in_parallel(is_right, range(1, self._runs), self._state.jobs))):
+                return False
         return True
 
-    def _is_right(self, sample: Observation, limits: Array, cured: Case, attempt: int) -> bool:
-        outcome = self._outcome(sample, cured, attempt)
-        self.saw_miscompile |= outcome.is_miscompiled
-        return not outcome.is_miscompiled and not (outcome.damage > limits).any()
+    def _is_right(self, observation: Observation, remedy: Remedy, attempt: int) -> bool:
+        self._outcomes.append(outcome := self._outcome(observation, remedy, attempt))
+        return not (outcome.is_miscompiled or outcome.is_damaged)
 
-    def _outcome(self, sample: Observation, cured: Case, attempt: int) -> _Outcome:
-        engine, bound = self._state.engine, sample.bound
+    def _outcome(self, observation: Observation, remedy: Remedy, attempt: int) -> _Outcome:
+        engine, criterion = self._state.engine, observation.criterion
 
-        def outcome() -> _Outcome:
-            run = engine.run(cured.build)
-            is_miscompiled = run.failure or (engine.can.miscompile and judge_run(cured, run)[1])
-            return _Outcome(bool(is_miscompiled), bound.damage(run.outputs), bound.worst_error(run.outputs))
+        def of_set(criterion: SetCriterion) -> _Outcome:
+            totals = criterion.totals_with(remedy, on_engine(engine))
+            scores = {name: totals.scores(name) for name in criterion.expected}
+            return _Outcome(False, bool((criterion.damage_of(totals) > 1).any()), scores=scores)
 
-        return self._state.cache.answer(("outcome", cured.key, attempt), outcome)
+        def of_sample() -> _Outcome:
+            run = engine.run((cured := remedy(observation.case)).build, timed=True)
+            is_miscompiled = bool(run.failure or (engine.can.miscompile and judge_run(cured, run)[1]))
+            is_damaged = bool((criterion.damage(run.outputs) > 1).any())
+            return _Outcome(is_miscompiled, is_damaged, criterion.worst_error(run.outputs), run.latency)
 
-    def _changed(self, case: Case, changes: Sequence[Change]) -> Case:
-        kept = case.keeping([*self._keep, *(name for kind, name in changes if kind == "keep")])
-        return kept.marking([name for kind, name in changes if kind == "mark"])
-
-
-def _remedies(case: Case, faults: Sequence[Finding]) -> Iterator[list[Change]]:
-    """For all faults at once, the least intrusive first."""
-    options = [_options(case, fault) for fault in faults]
-    if all(options):
-        for level in zip_longest(*options):
-            chosen = (option or fallback[-1] for option, fallback in zip(level, options, strict=True))
-            yield list(dict.fromkeys(change for option in chosen for change in option))
+        work = partial(of_set, criterion) if isinstance(criterion, SetCriterion) else of_sample
+        return self._state.cache.answer(("outcome", observation.case.key, criterion, remedy, attempt), work)
 
 
-def _options(case: Case, fault: Finding) -> list[list[Change]]:
-    graph = case.graph
-    marks: list[list[Change]] = [
-        [("mark", name)] for name in fault.hidden_by[:_MOST_MARKS] if name not in graph.outputs
-    ]
-    if case.target.format is FP32:
-        return marks
-    blamed = {fault.node, *fault.repeats}
-    around = {
-        other.name
-        for name in blamed
-        for step in (parents, children)
-        for other in step(graph, graph.node(name))
-    }
-    sets = (blamed, blamed.union(fault.nodes), blamed.union(fault.nodes, around))
-    return marks + [[("keep", name) for name in nodes] for nodes in dict.fromkeys(map(graph.in_order, sets))]
-
-
-def _fixed_model(case: Case, metadata: Mapping[str, str]) -> onnx.ModelProto:
+def _fixed_model(case: Case, source: Model) -> onnx.ModelProto:
     """The graph that ran, with the dynamic axes that the user's model has."""
     graph = case.build.graph
     types = dict(graph.types)
@@ -209,5 +219,5 @@ def _fixed_model(case: Case, metadata: Mapping[str, str]) -> onnx.ModelProto:
             declared = graph.declared.get(name, TensorType()).shape
             types[name] = TensorType(kind.dtype, declared or (kind.shape and (None,) * len(kind.shape)))
     model = to_model(replace(graph, types=types))
-    onnx.helper.set_model_props(model, dict(metadata))
+    model.MergeFrom(source.header)
     return model

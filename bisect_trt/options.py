@@ -2,7 +2,9 @@
 
 import math
 import os
+import pkgutil
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Signature, signature
@@ -104,6 +106,16 @@ class Options:
             span = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:.0f}"
             noun = "a whole number" if kind is int else "a number"
             raise InputError(f"{name.replace('_', '-')} must be {noun} {span}, not {value!r}.")
+
+
+def imported(name: str, what: str) -> Any:
+    """What `module:name` stands for. As with `python -m`, the module may be in the working folder."""
+    if os.getcwd() not in sys.path:  # noqa: PTH109
+        sys.path.append(os.getcwd())  # noqa: PTH109
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InputError(f"Cannot load the {what} {name!r}: {type(error).__name__}: {error}") from None
 
 
 def with_keywords(function: Signature) -> Signature:

@@ -10,14 +10,16 @@ from bisect_trt.assemble import assemble
 from bisect_trt.case.prepare import Workload, prepare
 from bisect_trt.cure import find_cure
 from bisect_trt.errors import MachineError
-from bisect_trt.locate.observe import observe_samples
+from bisect_trt.locate.screen import observe_samples
 from bisect_trt.locate.suspects import locate
 from bisect_trt.parallel import Stopped, stoppable
 from bisect_trt.prefetch import prefetching
 from bisect_trt.result import Finding, Result
 from bisect_trt.state import RunState
-from bisect_trt.triage import hidden_behind, minimize_each
+from bisect_trt.triage import hidden_behind, left_by, minimize_each
 
+# Each finds a fault that the last one hid, at the cost of several builds of the whole model.
+_MOST_ROUNDS = 8
 # The system may hand a signal to any thread, and Python acts on it only when the main one wakes.
 _WAKE_SECONDS = 0.1
 
@@ -25,11 +27,17 @@ _WAKE_SECONDS = 0.1
 def diagnose(workload: Workload, state: RunState) -> Result:
     observations = observe_samples(workload, state)
     suspects, findings, cure = locate(observations, state), list[Finding](), None
-    while suspects:
-        findings += minimize_each(suspects, findings, observations, state)
-        cure = find_cure(observations, findings, workload, state)
-        suspects = [] if cure else hidden_behind(findings, observations, state)
-    return assemble(observations, findings, cure, workload, state)
+    for _ in range(_MOST_ROUNDS):
+        if not suspects:
+            break
+        findings = minimize_each(suspects, findings, observations, state)
+        if not (cure := find_cure(observations, findings, state)):
+            suspects = hidden_behind(findings, observations, state)
+        elif (left := left_by(cure, observations, state)) is None:
+            break
+        else:
+            suspects, cure = left, None
+    return assemble(observations, findings, cure, state)
 
 
 def run_pipeline(model: Any, inputs: Any, state: RunState) -> Result:

@@ -4,18 +4,23 @@ This only warms `RunState.cache`: it calls the ordinary steps at low priority an
 So a run without it gives the same result, and a wrong guess costs only time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 from bisect_trt.case.prepare import Workload
-from bisect_trt.cure import find_cure
-from bisect_trt.judge.observation import Observation
+from bisect_trt.case.samples import SampleSet
+from bisect_trt.cure import find_cure, time_in_fp32
+from bisect_trt.judge.observation import Observation, Observations
+from bisect_trt.judge.tally import Tally
 from bisect_trt.locate.observe import Preview
+from bisect_trt.locate.screen import Observed
 from bisect_trt.locate.suspects import Located, Suspect, of_engine, of_precision
 from bisect_trt.notes import other_type_notes
 from bisect_trt.parallel import Guesses
-from bisect_trt.reduce.minimize import search_for
+from bisect_trt.reduce.minimize import Explained, search_for
+from bisect_trt.result import Finding
 from bisect_trt.state import RunState
 
 # The plain engine and the marked one each take a worker. With no third, a guess would only delay them.
@@ -25,35 +30,51 @@ _FEWEST_JOBS = 3
 @contextmanager
 def prefetching(workload: Workload, state: RunState) -> Iterator[Callable[[object], None]]:
     """Yields the listener for `RunState.emit`."""
-    state = state.quiet()
-
-    def reduce(suspects: list[Suspect]) -> None:
-        for suspect in suspects:
-            search_for(suspect, state)
-
-    def finish(observations: list[Observation], suspects: list[Suspect], guesses: Guesses) -> None:
-        """Neither the cure of a precision fault nor the other type has to wait for the reduction."""
-        if suspects and all(suspect.finding.verdict == "precision" for suspect in suspects):
-            findings = [suspect.finding for suspect in suspects]
-            guesses.start(partial(find_cure, observations, findings, workload, state))
-            guesses.start(partial(other_type_notes, observations, workload, state))
-
-    def look_into(preview: Observation) -> None:
-        if preview.is_miscompiled:
-            reduce(of_engine(preview))
-        elif preview.is_damaged:
-            # An engine nearly always has the emulator's precision faults.
-            suspects = of_precision(preview, state)
-            finish([preview], suspects, from_previews)
-            reduce(suspects)
-
-    def hear(event: object) -> None:
-        match event:
-            case Preview(observation) if state.jobs >= _FEWEST_JOBS and len(workload.samples) == 1:
-                from_previews.start(partial(look_into, observation))
-            case Located(observations, suspects):
-                from_previews.abandon()
-                finish(observations, suspects, from_suspects)
-
     with Guesses() as from_previews, Guesses() as from_suspects:
-        yield hear
+        yield _Prefetcher(workload, state.quiet(), from_previews, from_suspects).hear
+
+
+@dataclass
+class _Prefetcher:
+    workload: Workload
+    state: RunState
+    # The first are abandoned once the faults are located, and the others when the run ends.
+    from_previews: Guesses
+    from_suspects: Guesses
+    observed: Observations | None = None
+    suspects: Sequence[Suspect] = ()
+
+    def hear(self, event: object) -> None:
+        has_spare_workers = self.state.jobs >= _FEWEST_JOBS
+        match event:
+            case Preview(observation) if has_spare_workers and len(self.workload.samples) == 1:
+                self.from_previews.start(partial(self._look_into, observation))
+            case Observed(observations):
+                self.observed = observations
+            case Located(suspects) if self.observed:
+                self.suspects, findings = suspects, [suspect.finding for suspect in suspects]
+                self.from_previews.abandon()
+                if findings and all(finding.verdict == "precision" for finding in findings):
+                    self._finish(self.observed, findings, self.from_suspects)
+                elif findings and has_spare_workers:
+                    self.from_suspects.start(
+                        partial(time_in_fp32, self.observed.of(findings[0].sample), self.state)
+                    )
+            case Explained(finding) if self.observed and has_spare_workers and len(self.suspects) == 1:
+                self._finish(self.observed, [finding], self.from_suspects)
+
+    def _look_into(self, preview: Observation) -> None:
+        suspects = of_engine(preview)
+        # An engine nearly always has the emulator's precision faults.
+        if not suspects and preview.is_damaged and (suspects := of_precision(preview, self.state)):
+            samples = SampleSet(self.workload, self.state.engine.can_type_weakly)
+            alone = Observations(samples, Tally(self.workload, preview.case, preview.criterion), [preview])
+            self._finish(alone, [suspect.finding for suspect in suspects], self.from_previews)
+        for suspect in suspects:
+            search_for(suspect, self.state)
+
+    def _finish(self, observations: Observations, findings: list[Finding], guesses: Guesses) -> None:
+        """Neither the cure nor the other type has to wait for a reproducer to be verified."""
+        guesses.start(partial(find_cure, observations, findings, self.state))
+        if findings[0].verdict == "precision":
+            guesses.start(partial(other_type_notes, observations, self.state))

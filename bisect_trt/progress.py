@@ -35,6 +35,10 @@ class Tracker:
     def probes(self) -> int:
         return self._state.probes
 
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
     def begin(self, step: str) -> None:
         with self._lock:
             now, ended = time.perf_counter(), self._state.step

@@ -21,6 +21,7 @@ Cause = Literal[
     "underflow",
     "rounding",
     "cancellation",
+    "accumulation",
     "wrong_values",
     "inf_or_nan",
     "wrong_shape",
@@ -62,6 +63,8 @@ class Mismatch:
     # The share of wrong elements in each cell of a grid of at most 32 by 64.
     # Columns span the last axis, and rows all other axes flattened.
     wrong_map: tuple[tuple[float, ...], ...] = ()
+    # Where the tensor has parts of different scales, the one that is wrong, as in "columns 4 to 83".
+    part: str | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,11 @@ class Finding:
     hidden_by: tuple[str, ...] = ()
     # It comes and goes, between builds or between executions of one engine.
     intermittent: bool = False
+    # It shows only with tensors marked, and would have spoiled the outputs of the engine as the user builds
+    # it if that had it too. So it does not count towards the verdict.
+    harmless: bool = False
+    # For each repeat that a probe of its own confirmed, its nodes by those of `nodes`.
+    sites: tuple[dict[str, str], ...] = field(default=(), repr=False)
 
     @property
     def headline(self) -> str:
@@ -150,6 +158,15 @@ class Finding:
     @property
     def model(self) -> onnx.ModelProto | None:
         return self.reproducer.model if self.reproducer else None
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """The seconds that the quickest execution of each engine took on the GPU."""
+
+    cured: float
+    uncured: float
+    fp32: float | None
 
 
 @dataclass(frozen=True)
@@ -162,8 +179,26 @@ class Cure:
     # Of the worst output.
     error: float
     model: onnx.ModelProto = field(repr=False)
-    # False where hundreds of nodes have to stay in fp32, so that they were not tried one by one.
+    # No kind of site can be dropped from it. Only a result from version 0.1 can say otherwise.
     minimal: bool = True
+    # The user's metrics with the cure, by output.
+    scores: dict[str, tuple[Score, ...]] = field(default_factory=dict)
+    # Nodes that are written in another way, with the same meaning.
+    rewritten: tuple[str, ...] = ()
+    # The builder's settings, where the cure needs others than the user's.
+    settings: Settings | None = None
+    latencies: Latencies | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """A metric's value over all samples."""
+
+    metric: str
+    value: float
+    # The user's. None for a metric that is only shown.
+    bound: float | None = None
+    met: bool = True
 
 
 @dataclass(frozen=True)
@@ -176,8 +211,12 @@ class OutputRow:
     # What rounding after each node gives.
     predicted_error: float
     max_abs_error: float
-    # For a test of this output. None where the output is at fault.
+    # For a test of this output. None where the output is at fault, or where zeros or shuffled values would
+    # pass any tolerance that the engine does.
     tolerance: Tolerance | None
+    scores: tuple[Score, ...] = ()
+    # The index of the sample with the largest error.
+    worst_sample: int = 0
 
 
 @dataclass(frozen=True)
@@ -207,9 +246,10 @@ class Result:
     runtime: Runtime
     settings: Settings
     node_count: int
-    # Earliest first.
+    # The one to act on is first: faults before harmless ones, verified before unverified, then the earliest.
     findings: tuple[Finding, ...] = ()
     cure: Cure | None = None
+    # Those that matter first: a key-value cache comes last.
     outputs: tuple[OutputRow, ...] = ()
     # In the order of the graph, for the sample that was looked into.
     tensors: tuple[TensorRow, ...] = field(default=(), repr=False)
@@ -235,6 +275,11 @@ class Result:
     @property
     def backend(self) -> str:
         return self.runtime.name
+
+    @property
+    def faults(self) -> list[Finding]:
+        """The findings that affect the engine as the user builds it."""
+        return [finding for finding in self.findings if not finding.harmless]
 
     @property
     def keep_fp32(self) -> list[str]:

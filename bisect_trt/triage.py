@@ -3,52 +3,72 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
+from bisect_trt.backends.emulator import emulate
+from bisect_trt.backends.reference import ReferenceFailure
+from bisect_trt.case.case import Case
+from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.cut import downstream
+from bisect_trt.graph.ops import shape_operands
 from bisect_trt.judge.faults import Fault
-from bisect_trt.judge.judge import judge_run
-from bisect_trt.judge.observation import Observation
+from bisect_trt.judge.judge import Deviation, judge, judge_run
+from bisect_trt.judge.observation import Observation, Observations
+from bisect_trt.judge.replay import Replay
 from bisect_trt.locate.layers import first_wrong_layer
-from bisect_trt.locate.suspects import Suspect, failed, hidden
-from bisect_trt.parallel import Stopped, first
+from bisect_trt.locate.screen import observe_uncured
+from bisect_trt.locate.suspects import Suspect, failed, hidden, locate
+from bisect_trt.parallel import Stopped, checkpoint, first
 from bisect_trt.precision.faults import precision_faults
-from bisect_trt.reduce.minimize import minimize
+from bisect_trt.reduce.minimize import minimize, with_sites
 from bisect_trt.reduce.passes.nodes import with_nodes
-from bisect_trt.result import Finding
+from bisect_trt.remedies import Remedy
+from bisect_trt.result import Cure, Finding
 from bisect_trt.state import RunState
 
 # Further faults are reported too, but without a reproducer.
 _MOST_REDUCED = 8
+# An output that would be this many times further off than allowed could not have passed by luck.
+_PLAINLY = 2
 
 
 def minimize_each(
-    suspects: Sequence[Suspect],
-    earlier: Sequence[Finding],
-    observations: Sequence[Observation],
-    state: RunState,
+    suspects: Sequence[Suspect], earlier: Sequence[Finding], observations: Observations, state: RunState
 ) -> list[Finding]:
-    """A finding for each suspect but the knock-on ones. Those that there was no time for are not reduced."""
-    found: list[Finding] = []
+    """The earlier findings, and one for each new fault. Those that there was no time for are not reduced."""
+    findings = list(earlier)
     for suspect in suspects:
-        finding, known = suspect.finding, [*earlier, *found]
-        if state.engine.can.build and len(known) < _MOST_REDUCED:
+        finding, observation = suspect.finding, observations.of(suspect.finding.sample)
+        if suspect.is_located and any(map(suspect.is_like, findings)):
+            continue
+        if state.engine.can.build and len(findings) < _MOST_REDUCED:
             with suppress(Stopped):
-                if _is_knock_on(suspect, known, state):
+                if _is_knock_on(suspect, findings, state):
                     continue
-                finding = minimize(_with_layer_hint(suspect, observations[finding.sample]), state)
-        if not suspect.is_located and finding.reproducer:
-            state.progress.news(finding.headline)
-        found.append(finding)
-    return found
+                finding = minimize(_with_layer_hint(suspect, observation), state)
+                finding = replace(finding, harmless=_is_harmless(finding, observation))
+        if not _merge(finding, findings, observation.case):
+            findings.append(finding)
+            if not suspect.is_located and finding.reproducer:
+                state.progress.news(finding.headline)
+    return findings
 
 
-def hidden_behind(
-    findings: Sequence[Finding], observations: Sequence[Observation], state: RunState
-) -> list[Suspect]:
+def left_by(cure: Cure, observations: Observations, state: RunState) -> list[Suspect] | None:
+    """The faults of the other samples that the cure leaves wrong. None if it holds for them all."""
+    try:
+        uncured = observe_uncured(observations, Remedy.of(cure), state)
+        return None if uncured is None else locate(uncured, state)
+    except Stopped:
+        return []
+
+
+def hidden_behind(findings: Sequence[Finding], observations: Observations, state: RunState) -> list[Suspect]:
     """One fault hides another that spoils the same outputs, so judge the model without those known."""
-    engine, observation = state.engine, observations[findings[0].sample]
+    engine, observation = state.engine, observations.of(findings[0].sample)
     faults = [finding for finding in findings if finding.verdict != "precision"]
     can_tell = engine.can.build and engine.can.miscompile and all(finding.reproducer for finding in faults)
-    if not can_tell or len(findings) >= _MOST_REDUCED:
+    if not can_tell or len(findings) >= _MOST_REDUCED or all(finding.harmless for finding in findings):
         return []
     with suppress(Stopped):
         precision = precision_faults(observation, state) if len(faults) < len(findings) else None
@@ -63,6 +83,52 @@ def hidden_behind(
         if deviations := judge_run(rest, run)[1]:
             return [hidden(rest, deviations, bool(observation.marked.errors)).of_sample(observation)]
     return []
+
+
+def _merge(finding: Finding, findings: list[Finding], case: Case) -> bool:
+    """A fault that reduces to the same nodes as an earlier one is a repeat of that, in other surroundings."""
+    if finding.verdict == "precision" or not finding.reproducer:
+        return False
+    for index, other in enumerate(findings):
+        is_alike = (other.verdict, other.harmless) == (finding.verdict, finding.harmless)
+        if (
+            is_alike
+            and other.reproducer
+            and case.sites.labels(other.nodes) == case.sites.labels(finding.nodes)
+        ):
+            twins = dict(zip(other.nodes, finding.nodes, strict=True))
+            sites = [twins, *({name: site[twin] for name, twin in twins.items()} for site in finding.sites)]
+            other = replace(other, repeats=tuple({*other.repeats, *finding.repeats} - {other.node}))
+            findings[index] = with_sites(other, sites, case.graph)
+            return True
+    return False
+
+
+def _is_harmless(finding: Finding, observation: Observation) -> bool:
+    """Whether the unmarked engine is shown not to have a fault: each wrong tensor would spoil its outputs."""
+    if finding.seen != "marked" or not finding.verified or finding.intermittent or observation.deviations:
+        return False
+    case, nodes = observation.case, {finding.node, *finding.repeats}
+    outputs = [name for name in case.graph.outputs if name in case.graph.producer]
+    shapes = {name for node in case.graph.nodes for name in shape_operands(node)}
+
+    def would_show(deviation: Deviation) -> bool:
+        checkpoint()
+        reached = downstream(case.graph, [deviation.tensor])
+        # A wrong size could make the replay ask for any amount of memory.
+        if not shapes.isdisjoint(reached if deviation.tensor in case.static else reached - case.static):
+            return False
+        replay = Replay(case.typed, case.feeds, {deviation.tensor: deviation.actual}, outputs)
+        try:
+            spoiled = replay.runner(partial(emulate, tf32=False))()
+        except ReferenceFailure:
+            return False
+        spoiled |= {deviation.tensor: deviation.actual} if deviation.tensor in spoiled else {}
+        bound = {name: as_type(array, case.build.graph.types[name].numpy) for name, array in spoiled.items()}
+        return any(each.excess >= _PLAINLY for each in judge(case, bound).deviations)
+
+    wrong = (each for each in observation.marked.deviations if case.graph.producer[each.tensor].name in nodes)
+    return all(map(would_show, wrong))
 
 
 def _with_layer_hint(suspect: Suspect, observation: Observation) -> Suspect:

@@ -35,7 +35,7 @@ from bisect_trt.backends.engine import Build, Engine
 from bisect_trt.backends.protocol import Run
 from bisect_trt.case.prepare import prepare
 from bisect_trt.graph.formats import BF16, FP16
-from bisect_trt.locate.observe import observe_samples
+from bisect_trt.locate.screen import observe_samples
 from bisect_trt.locate.suspects import locate
 from bisect_trt.options import Options
 from bisect_trt.settings import Precision
@@ -118,7 +118,7 @@ def examine_case(options: Options, deadline: float, case: Case) -> Record | None
         observations = observe_samples(prepare(model, feeds, options), watched)
         suspects = locate(observations, watched)
     truth, outputs = true_values(model, feeds), {output.name for output in model.graph.output}
-    plain = [observations[0].run]
+    plain = [observations.of(0).run]
     plain += (run for build, run in witness.runs if set(build.graph.outputs) == outputs)
     return {
         "verdict": suspects[0].finding.verdict if suspects else "healthy",

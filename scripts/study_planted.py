@@ -33,7 +33,7 @@ from bisect_trt.compare import MASK_SIZE, rms
 from bisect_trt.graph.arrays import rounded
 from bisect_trt.graph.model import FLOAT, Node
 from bisect_trt.locate.marked import run_marked
-from bisect_trt.locate.observe import observe_samples
+from bisect_trt.locate.screen import observe_samples
 from bisect_trt.locate.suspects import locate
 from bisect_trt.options import Options
 from bisect_trt.parallel import in_background

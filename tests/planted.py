@@ -199,3 +199,49 @@ def chain(length, width=8):
         op = ("Add", "Neg", "Identity", "Add", "Neg")[index % 5]
         tensor = build.add(f"n{index}", op, tensor, *[one] * (op == "Add"))
     return build.model(tensor)
+
+
+def deployed(name):
+    folder = CASES.parent / "deployed" / name
+    return folder / "graph.onnx", folder / "inputs.npz", json.loads((folder / "case.json").read_text())
+
+
+def blocks(count, width=8):
+    """Residual blocks, each with a Transpose behind its first product. Names say nothing of the place."""
+    build = GraphBuilder()
+    names = iter(f"op{number}" for number in build.random.permutation(10 * count))
+    tensor = build.input("x", build.random.standard_normal((width, width)).astype(np.float32))
+    for _ in range(count):
+        inner = build.add(next(names), "LayerNormalization", tensor, build.constant(np.ones(width)))
+        inner = build.add(next(names), "MatMul", inner, build.weight(width, width))
+        inner = build.add(next(names), "Transpose", inner)
+        inner = build.add(next(names), "Clip", inner, build.constant(-1))
+        inner = build.add(next(names), "MatMul", inner, build.weight(width, width))
+        inner = build.add(next(names), "Mul", inner, build.constant(0.25))
+        tensor = build.add(next(names), "Add", tensor, inner)
+    return build.model(tensor)
+
+
+class BadFusion(Planted):
+    """Each MatMul that feeds a Transpose is wrong, unless its result is marked."""
+
+    def __init__(self):
+        super().__init__(None)
+
+    def victims(self, graph):
+        transposed = {node.inputs[0] for node in graph.nodes if node.op == "Transpose"}
+        fused = (node for node in graph.nodes if node.op == "MatMul" and node.writes[0] in transposed)
+        return [node for node in fused if not is_marked(graph, node)]
+
+    def strike(self, graph, feeds, victims):
+        """In one run, however many there are."""
+        nodes = []
+        for node in graph.nodes:
+            right = f"{node.writes[0]} right"
+            wrong = Node(f"{node.name} spoiled", "Neg", (right,), node.outputs)
+            nodes += [node.writing({node.writes[0]: right}), wrong] if node in victims else [node]
+        types = {
+            **graph.types,
+            **{f"{node.writes[0]} right": graph.types[node.writes[0]] for node in victims},
+        }
+        return run_emulated(replace(graph, nodes=tuple(nodes), types=types), feeds, False)

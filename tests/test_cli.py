@@ -9,8 +9,10 @@ import shlex
 import shutil
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from markdown_it import MarkdownIt
@@ -19,7 +21,7 @@ from bisect_trt import Result
 from bisect_trt.tensors.feeds import load_observed
 from bisect_trt.text import printable
 from tests.planted import case, chain
-from tests.shell import Shell
+from tests.shell import Shell, wait_until
 
 OVERFLOW, OVERFLOW_INPUTS, _ = case("layer_norm_pow")
 HEALTHY, HEALTHY_INPUTS, _ = case("ok_absorbed_mask")
@@ -115,6 +117,7 @@ def test_a_named_backend_never_falls_back(shell, backend):
         ([HEALTHY, "--jobs", "0"], 2, "from 1 to 256"),
         ([HEALTHY, "--fp16", "--bf16"], 2, "one precision"),
         ([HEALTHY, "--shape", "1x3"], 2, "1x3"),
+        ([HEALTHY, "--shape", "x:1x3", "--shape", "x:2x3"], 2, "two shapes"),
         ([HEALTHY, "--backend", "trt"], 2, "Unknown backend"),
         ([HEALTHY, "--backend", "backends:quits"], 3, "SystemExit"),
         ([HEALTHY, "--observed", "out.json", "--backend", "tensorrt"], 2, "without an engine"),
@@ -216,7 +219,7 @@ def test_help_is_grouped_fits_80_columns_and_imports_nothing_heavy(shell):
     done = shell.run("--help", env={"COLUMNS": "80", "PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0
     assert max(map(len, done.stdout.splitlines())) <= 80
-    assert "…" not in done.stdout
+    assert not re.search(r"…|<(bool|list|int|str|float|path)", done.stdout, re.IGNORECASE)
     for part in "Precision", "Data", "Engine", "Output", "Examples:", "Exit status":
         assert part in done.stdout
     assert not re.search(r"\b(numpy|onnx|loky|jinja2)\b", done.stderr)
@@ -257,8 +260,12 @@ def test_awkward_names_stay_text(shell):
 
 
 # A terminal sends Ctrl-C to the workers too.
-@pytest.mark.parametrize(("by", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)])
-def test_an_interrupt_before_the_verdict_is_no_answer(shell, by, send):
+@pytest.mark.parametrize(
+    ("by", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill), (signal.SIGHUP, os.killpg)]
+)
+def test_an_interrupt_before_the_verdict_is_no_answer(shell, by, send, request):
+    # The tests may themselves run under nohup.
+    request.addfinalizer(partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
     done = shell.interrupt(HEALTHY, "--backend", "backends:Stalls", "--jobs", "1", by=by, send=send)
     assert_one_line(done, 3, "Interrupted")
 
@@ -313,3 +320,49 @@ def test_ctrl_c_stops_all_models_and_keeps_what_was_found(shell, backend, status
     assert "Interrupted" in second["error"]
     assert "Model 2" not in done.stderr
     assert first.get("stopped") if status == 1 else "Interrupted" in first["error"]
+
+
+def test_what_a_killed_run_leaves_is_removed_by_the_next_and_nothing_else(shell):
+    process = shell.start(HEALTHY, "--backend", "backends:Stalls", "--jobs", "1")
+    wait_until((shell.folder / "stalled").exists)
+    (shell.temporary / "bisect-trt-of-the-user").mkdir()
+    in_use = set(shell.temporary.iterdir())
+    shell.start(HEALTHY, *EMULATOR).communicate()
+    assert set(shell.temporary.iterdir()) == in_use and len(in_use) > 1
+    (shell.temporary / "bisect-trt-of-the-user").rmdir()
+    process.kill()
+    process.communicate()
+    assert list(shell.temporary.iterdir())
+    assert shell.run(HEALTHY, *EMULATOR).returncode == 0
+
+
+def test_no_model_replaces_what_another_in_the_call_needs(shell):
+    shell.run(OVERFLOW, "--fp16", "--inputs", OVERFLOW_INPUTS, "--out", "out/graph", *EMULATOR)
+    cure = (shell.folder / "out/graph/fixed.onnx").read_bytes()
+    done = shell.run(OVERFLOW, "out/graph/fixed.onnx", "--out", "out", "--json", *EMULATOR)
+    assert "this run would replace" in json.loads(done.stdout)[0]["error"]
+    for inputs in "out/graph/*.json", "x:out/graph/input_0.bin":
+        done = shell.run(OVERFLOW, "--inputs", inputs, "--out", "out/graph", *EMULATOR)
+        assert_one_line(done, 2, "this run would replace")
+    assert (shell.folder / "out/graph/fixed.onnx").read_bytes() == cure
+
+
+def test_a_model_of_the_same_name_sets_the_earlier_result_aside(shell):
+    for folder, length in ("a", 2), ("b", 3), ("b", 4):
+        (shell.folder / folder).mkdir(exist_ok=True)
+        onnx.save(chain(length)[0], shell.folder / folder / "model.onnx")
+        done = shell.run(f"{folder}/model.onnx", *EMULATOR)
+        assert ("which is now in bisect-model-a" in done.stderr) == (length == 3)
+    results = {folder.name: Result.load(folder).node_count for folder in shell.folder.glob("bisect-*")}
+    assert results == {"bisect-model": 4, "bisect-model-a": 2}
+
+
+def test_a_pattern_of_samples_is_found_beside_each_model(shell):
+    model, feeds = chain(2)
+    for name, count in ("a", 2), ("b", 3):
+        (shell.folder / "zoo" / name).mkdir(parents=True)
+        onnx.save(model, shell.folder / f"zoo/{name}.onnx")
+        for number in range(count):
+            np.savez(shell.folder / f"zoo/{name}/{number}.npz", **feeds)
+    done = shell.run("zoo/a.onnx", "zoo/b.onnx", "--inputs", "{name}/*.npz", "--json", *EMULATOR)
+    assert [record["samples"] for record in json.loads(done.stdout)] == [2, 3]

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from bisect_trt import BuildError, bisect
+from bisect_trt import BuildError
 from bisect_trt.backends.emulator import Emulator
 from bisect_trt.graph.load import load_model
 from bisect_trt.precision import search, trimming
@@ -42,7 +42,7 @@ def test_a_node_that_is_plainly_needed_costs_one_probe():
     norms = [build.rms_norm(f"norm_{index}", build.between(300, 1000)) for index in range(10)]
     # Spare, and tried last.
     harmless = build.op("Tanh", build.op("Exp", build.between(-1, 20)))
-    with mock.patch.object(search, "emulated_outputs", wraps=search.emulated_outputs) as probe:
+    with mock.patch.object(search, "on_emulator", wraps=search.on_emulator) as probe:
         result = checked(build.model(build.op("Concat", *norms, harmless, axis=0)), "fp16")
     assert len(result.keep_fp32) == 30
     assert probe.call_count < 45
@@ -135,35 +135,14 @@ def test_no_node_of_a_cure_for_the_users_own_bound_can_be_dropped():
         assert result.outputs[0].max_abs_error > 0.02
 
 
-def test_hundreds_of_nodes_that_all_have_to_stay_are_tried_in_runs(monkeypatch):
-    monkeypatch.setattr(search, "_MOST_WORK", 100_000)
+def test_hundreds_of_nodes_of_one_kind_are_tried_together():
     build = Layers()
     tensor = build.between(1, 1.2)
     for _ in range(400):
         tensor = build.op("Add", tensor, build.constant(0.0003))
     case = build.model(tensor, build.op("Tanh", build.x(4, 16)))
-    with mock.patch.object(search, "emulated_outputs", wraps=search.emulated_outputs) as probe:
+    with mock.patch.object(search, "on_emulator", wraps=search.on_emulator) as probe:
         result = checked(case, "bf16", atol=0.01)
-    assert not result.cure.minimal
-    assert any("in runs" in note for note in result.notes)
-    assert probe.call_count < 100
+    assert result.cure.minimal
+    assert probe.call_count < 30
     assert checked(case, "bf16", atol=0.01, keep_fp32=result.keep_fp32).verdict == "healthy"
-
-
-def test_many_repeats_are_blamed_before_each_is_tried_for_the_cure():
-    build = Layers()
-    norms = [build.rms_norm(f"norm_{index}", build.between(300, 1000)) for index in range(30)]
-    # The same nodes overflow here, but nothing comes of it.
-    unused = build.op("Mul", build.rms_norm("unused", build.between(300, 1000)), build.constant(0))
-    case = build.model(build.op("Concat", *norms, unused, axis=0))
-    runs_before_blame = []
-    with mock.patch.object(search, "emulated_outputs", wraps=search.emulated_outputs) as probe:
-
-        def listen(progress):
-            if (progress.news or "").startswith("precision at"):
-                runs_before_blame.append(probe.call_count)
-
-        result = bisect(*case, "fp16", "emulator", 1, progress=listen)
-    assert runs_before_blame[0] < 25
-    (finding,) = result.findings
-    assert (finding.node, len(finding.repeats), len(result.keep_fp32)) == ("norm_0/square", 29, 90)

@@ -1,9 +1,6 @@
 """Picks the backend and starts its workers. This happens first, so that they load while the model does."""
 
 import inspect
-import os
-import pkgutil
-import sys
 from typing import Any
 
 from bisect_trt.backends.pool import Pool, pool_for
@@ -11,7 +8,7 @@ from bisect_trt.backends.protocol import Runner
 from bisect_trt.backends.tensorrt import TensorRTRunner, installed
 from bisect_trt.backends.worker import BackendRunner
 from bisect_trt.errors import InputError
-from bisect_trt.options import Options
+from bisect_trt.options import Options, imported
 from bisect_trt.settings import TENSORRTS, Runtime
 
 # The driver makes one CUDA context at a time, so the others wait until the first two engines have theirs.
@@ -41,22 +38,19 @@ def _runner(options: Options) -> Runner | None:
     if options.is_auto or backend == "emulator":
         return None
     if isinstance(backend, str):
-        backend = _imported(backend)
+        backend = _made(backend)
     if inspect.isclass(backend) or not callable(getattr(backend, "run", None)):
         raise InputError("backend must be a name, or an object with a run(model, feeds) method.")
     return BackendRunner(backend, Runtime(type(backend).__name__, str(getattr(backend, "version", ""))))
 
 
-def _imported(name: str) -> Any:
+def _made(name: str) -> Any:
     if ":" not in name:
         raise InputError(
             f"Unknown backend {name!r}. Use auto, {', '.join(TENSORRTS)}, emulator or module:Class."
         )
-    # As `python -m` would, so that a module in the working folder is found.
-    if os.getcwd() not in sys.path:  # noqa: PTH109
-        sys.path.append(os.getcwd())  # noqa: PTH109
+    found = imported(name, "backend")
     try:
-        found = pkgutil.resolve_name(name)
         return found() if inspect.isclass(found) or inspect.isfunction(found) else found
     except Exception as error:
         raise InputError(f"Cannot load the backend {name!r}: {type(error).__name__}: {error}") from None

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from bisect_trt.backends.protocol import Failure, Run
 from bisect_trt.backends.reference import Program, ReferenceFailure
 from bisect_trt.errors import BuildError
 from bisect_trt.graph.additions import Additions
@@ -21,6 +22,7 @@ from bisect_trt.graph.load import load_model
 from bisect_trt.graph.model import FLOAT, LOW_TYPES, Body, Graph, Node, all_nodes
 from bisect_trt.graph.ops import MOVES, PRODUCTS
 from bisect_trt.graph.retype import cast_node
+from bisect_trt.parallel import checkpoint
 from bisect_trt.tensors.spec import Array, Tensors
 
 # The relative size of the random noise to put on a node's operand in a given slot. Often 0.
@@ -45,11 +47,30 @@ class Emulator:
 
 def run_emulated(graph: Graph, feeds: Tensors, tf32: bool) -> Tensors:
     """The graph's outputs in the graph's own types, as an engine would return them."""
-    outputs = Program(emulate(graph, tf32), graph.outputs).run(feeds)
-    return {
-        name: as_type(array, graph.types[name].numpy) if graph.dtype(name) in LOW_TYPES else array
-        for name, array in outputs.items()
+    return emulating(graph, tf32)(feeds)
+
+
+def emulating(graph: Graph, tf32: bool) -> Callable[[Tensors], Tensors]:
+    """`run_emulated`, for many sets of inputs."""
+    program = Program(emulate(graph, tf32), graph.outputs)
+    low = {name: graph.types[name].numpy for name in graph.outputs if graph.dtype(name) in LOW_TYPES}
+    return lambda feeds: {
+        name: as_type(array, low[name]) if name in low else array
+        for name, array in program.run(feeds).items()
     }
+
+
+def run_each_emulated(emulation: Callable[[Tensors], Tensors], feeds: Iterable[Tensors]) -> list[Run]:
+    runs: list[Run] = []
+    for inputs in feeds:
+        # A run that was stopped still needs single emulations, to write down what it found.
+        if runs:
+            checkpoint()
+        try:
+            runs.append(Run(emulation(inputs)))
+        except ReferenceFailure as error:
+            runs.append(Run(failure=Failure("crash", str(error))))
+    return runs
 
 
 def emulate(graph: Graph, tf32: bool, noise: Noise | None = None) -> Graph:

@@ -3,16 +3,17 @@
 import hashlib
 import inspect
 import threading
+import uuid
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from bisect_trt.backends.choose import tensorrt_name
-from bisect_trt.backends.emulator import Emulator, run_emulated
+from bisect_trt.backends.emulator import Emulator, emulating, run_each_emulated
 from bisect_trt.backends.pool import Pool, pool_for
-from bisect_trt.backends.protocol import Failure, Job, Run
-from bisect_trt.backends.reference import ReferenceFailure
+from bisect_trt.backends.protocol import Job, Run
 from bisect_trt.backends.store import WeightStore, array_digest
 from bisect_trt.backends.tensorrt import supports_weak_typing
 from bisect_trt.backends.worker import BackendRunner
@@ -106,6 +107,7 @@ class Engine:
         inspect: bool = False,
         execute: bool = True,
         thorough: bool = False,
+        timed: bool = False,
         impatient: bool = False,
     ) -> Run:
         """With `fresh`, the engine is built in a process that has built no other. See Job for the rest."""
@@ -114,27 +116,35 @@ class Engine:
             raise Stopped
         if self.runtime is _EMULATOR and not fresh:
             self._progress.count_probe()
-            try:
-                return Run(run_emulated(build.graph, build.feeds, build.settings.tf32))
-            except ReferenceFailure as error:
-                return Run(failure=Failure("crash", str(error)))
-        job = Job(
-            self._weights.serialized(build.graph),
-            self._weights.folder,
-            build.feeds,
-            build.settings,
-            build.keep_fp32,
+            return run_each_emulated(emulating(build.graph, build.settings.tf32), [build.feeds])[0]
+        job = replace(
+            self._job(build),
             inspect=inspect,
             reuse_caches=not fresh,
             execute=execute,
             thorough=thorough,
+            timed=timed,
         )
-        run = self._workers(build.settings).run(job, self._timeout(build.graph, impatient), self._stop, fresh)
-        self._progress.count_probe()
-        self._slowest = max(self._slowest, run.seconds)
-        if run.log:
-            self._progress.log(run.log)
-        return run
+        return self._sent(job, self._timeout(build.graph, impatient), fresh)
+
+    def running_many(self, build: Build) -> Callable[[Sequence[Tensors]], list[Run]]:
+        """Builds once, and gives a run for each set of inputs. Those after one that fails may be left out."""
+        if self.runtime is _EMULATOR:
+            self._progress.count_probe()
+            return partial(run_each_emulated, emulating(build.graph, build.settings.tf32))
+        series = replace(self._job(build), series=uuid.uuid4().hex)
+
+        def run_all(feeds: Sequence[Tensors]) -> list[Run]:
+            job = replace(series, feeds=feeds[0], more_feeds=tuple(feeds[1:]))
+            run = self._sent(job, self._timeout(build.graph, False) * len(feeds), False)
+            if not run.failure:
+                return [replace(run, more_outputs=()), *map(Run, run.more_outputs)]
+            if len(feeds) == 1:
+                return [run]
+            earlier = run_all(feeds[: len(feeds) // 2])
+            return earlier if earlier[-1].failure else earlier + run_all(feeds[len(feeds) // 2 :])
+
+        return run_all
 
     def warm_up(self, settings: Settings, fresh: int = 1) -> None:
         """Start the workers that reducing and verifying will need."""
@@ -169,6 +179,18 @@ class Engine:
             with suppress(OSError, TypeError):
                 digest.update(Path(inspect.getfile(runner.backend_class)).read_bytes())
         return digest.hexdigest()
+
+    def _job(self, build: Build) -> Job:
+        model = self._weights.serialized(build.graph)
+        return Job(model, self._weights.folder, build.feeds, build.settings, build.keep_fp32)
+
+    def _sent(self, job: Job, timeout: float, fresh: bool) -> Run:
+        run = self._workers(job.settings).run(job, timeout, self._stop, fresh)
+        self._progress.count_probe()
+        self._slowest = max(self._slowest, run.seconds / (1 + len(job.more_feeds)))
+        if run.log:
+            self._progress.log(run.log)
+        return run
 
     def _workers(self, settings: Settings) -> Pool:
         if not self._pool:

@@ -3,9 +3,9 @@
 import atexit
 import itertools
 import math
+import multiprocessing
 import os
 import signal
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -20,11 +20,13 @@ import cloudpickle
 from loky.backend import get_context
 
 from bisect_trt.backends.protocol import Failure, Job, Run, Runner
+from bisect_trt.backends.scratch import ScratchFolder
 from bisect_trt.backends.worker import serve
 from bisect_trt.errors import BisectError, GpuMemoryError, InputError, MachineError
 from bisect_trt.parallel import Stopped, checkpoint, is_abandoned, priority
 from bisect_trt.settings import Runtime
 
+_WORKER_NAME = "bisect-trt-worker"
 # Loading TensorRT from a cold network drive can take minutes.
 _START_SECONDS = 300
 # Of what a worker printed before it died.
@@ -45,12 +47,25 @@ _ENVIRONMENT = {
 }
 
 
-def _hold_ctrl_c() -> None:
+def _hold_terminal_signals() -> None:
     """A new process inherits this, so Ctrl-C cannot end it with a traceback before it ignores the signal."""
     if hasattr(signal, "pthread_sigmask"):
-        # The first launch would start this, which lets the signal through again.
+        # A worker that died with the terminal would look like a crash. It ends with its parent anyway.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+        # The first launch would start this, which lets Ctrl-C through again.
         resource_tracker.ensure_running()
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+
+
+@contextmanager
+def _allowed_children() -> Iterator[None]:
+    """A daemon, such as a pool's worker, may have none, lest it orphan them. Ours end with their parent."""
+    caller = multiprocessing.current_process()
+    was_daemon, caller.daemon = caller.daemon, False
+    try:
+        yield
+    finally:
+        caller.daemon = was_daemon
 
 
 class _Worker:
@@ -61,8 +76,11 @@ class _Worker:
         self._log = log
         log.touch()
         arguments = (theirs, pickled_runner, str(log), os.getpid())
-        self._process = context.Process(target=serve, args=arguments, env=_ENVIRONMENT, daemon=True)
-        self._process.start()
+        self._process = context.Process(
+            name=_WORKER_NAME, target=serve, args=arguments, env=_ENVIRONMENT, daemon=True
+        )
+        with _allowed_children():
+            self._process.start()
         theirs.close()
         self._runtime: Runtime | None = None
         self.jobs_run = 0
@@ -139,10 +157,10 @@ class Pool:
         # The priority of each caller that waits for a worker.
         self._waiting: list[int] = []
         self._changed = threading.Condition()
-        self._logs = tempfile.TemporaryDirectory(prefix="bisect-trt-", ignore_cleanup_errors=True)
+        self._logs = ScratchFolder()
         self._numbers = itertools.count()
         # Ctrl-C strikes only the main thread, and a worker that is half launched ends in a traceback.
-        self._launcher = ThreadPoolExecutor(1, initializer=_hold_ctrl_c)
+        self._launcher = ThreadPoolExecutor(1, initializer=_hold_terminal_signals)
         self.closed = False
 
     def interrupt(self) -> None:
@@ -185,11 +203,11 @@ class Pool:
             self._launcher.shutdown()
             for worker in (*self._idle, *self._busy, *self._spares):
                 worker.kill()
-            self._logs.cleanup()
+            self._logs.remove()
             self._changed.notify_all()
 
     def _new_worker(self) -> _Worker:
-        log = Path(self._logs.name, f"{next(self._numbers)}.log")
+        log = self._logs.path / f"{next(self._numbers)}.log"
         return self._launcher.submit(_Worker, self.pickled_runner, log).result()
 
     def _shrink(self, size: int) -> None:
@@ -271,3 +289,14 @@ def pool_for(runner: Runner, size: int) -> Pool:
 def close_workers() -> None:
     while _kept:
         _kept.pop().close()
+
+
+def _leave_workers_to_parent() -> None:
+    """A fork has none of a pool's threads, and at its exit multiprocessing would end the parent's workers."""
+    _kept.clear()
+    children = multiprocessing.process._children  # type: ignore[attr-defined]
+    children -= {child for child in children if child.name == _WORKER_NAME}
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_workers_to_parent)

@@ -38,6 +38,12 @@ class Job:
     execute: bool = True
     # The verdict rests on this run, so it is given longer to show a race.
     thorough: bool = False
+    # Also measure the latency.
+    timed: bool = False
+    # Further inputs of the same shapes, each executed once.
+    more_feeds: tuple[Tensors, ...] = ()
+    # Jobs of one series have the same engine, so a worker that has built it may keep it.
+    series: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,8 +74,12 @@ class Run:
     debug_tensors: Tensors = field(default_factory=dict)
     log: str = ""
     seconds: float = 0
+    # Of the quickest execution on a GPU, which other work there disturbs least.
+    latency: float | None = None
     # Outputs of later executions of the same engine that differ, as they do where kernels race.
     other_outputs: tuple[Tensors, ...] = ()
+    # The outputs for each of `Job.more_feeds`.
+    more_outputs: tuple[Tensors, ...] = ()
 
     @property
     def executions(self) -> list[Run]:

@@ -1,13 +1,13 @@
 """Weights on their way to the workers. Each is written once, and every engine reads that file."""
 
 import hashlib
-import tempfile
 import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bisect_trt.backends.scratch import ScratchFolder
 from bisect_trt.errors import MachineError
 from bisect_trt.graph.arrays import derived, stored
 from bisect_trt.graph.export import is_weight, to_model
@@ -22,10 +22,10 @@ _LARGE_BYTES = 1 << 20
 class WeightStore:
     def __init__(self, jobs: int, stop: threading.Event) -> None:
         self._jobs, self._stop = jobs, stop
-        self._scratch = tempfile.TemporaryDirectory(prefix="bisect-trt-", ignore_cleanup_errors=True)
+        self._scratch = ScratchFolder()
         self._stored: set[str] = set()
         self._storing: dict[str, threading.Lock] = {}
-        self.folder = self._scratch.name
+        self.folder = str(self._scratch.path)
 
     def serialized(self, graph: Graph) -> bytes:
         """A model whose weights are files in `folder`."""
@@ -40,9 +40,7 @@ class WeightStore:
         return bytes(to_model(graph, self._store).SerializeToString())
 
     def close(self) -> None:
-        # Twice, since a file that was already on its way can spoil the first.
-        self._scratch.cleanup()
-        self._scratch.cleanup()
+        self._scratch.remove()
 
     def _store(self, array: Array, dtype: np.dtype[Any]) -> str:
         name = array_digest(array, dtype)

@@ -1,18 +1,26 @@
 """The loop inside a worker process, and the runner that wraps a user's own backend."""
 
+import copy
 import os
 import signal
 import sys
 import threading
 import time
+from dataclasses import replace
 from importlib import import_module
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
 import cloudpickle
 
 from bisect_trt.backends.protocol import Backend, Failure, Job, Run, Runner
 from bisect_trt.errors import BisectError, BuildError, InputError, MachineError
 from bisect_trt.settings import Runtime
+
+if TYPE_CHECKING:
+    import onnx
+
+    from bisect_trt.tensors.spec import Tensors
 
 
 class BackendRunner:
@@ -29,13 +37,20 @@ class BackendRunner:
         return self._runtime
 
     def run(self, job: Job) -> Run:
-        import numpy as np
         import onnx
 
         model = onnx.load_from_string(job.model)
         onnx.load_external_data_for_model(model, job.folder)
+        # A backend may change the model that it is given.
+        more = [self._run_once(copy.deepcopy(model), feeds) for feeds in job.more_feeds]
+        run = next((each for each in more if each.failure), None) or self._run_once(model, job.feeds)
+        return replace(run, more_outputs=tuple(each.outputs for each in more))
+
+    def _run_once(self, model: "onnx.ModelProto", feeds: "Tensors") -> Run:
+        import numpy as np
+
         try:
-            outputs = self._backend.run(model, job.feeds)
+            outputs = self._backend.run(model, feeds)
         except BuildError as error:
             return Run(failure=Failure("build_failure", str(error)))
         except (MachineError, MemoryError):
@@ -47,7 +62,8 @@ class BackendRunner:
             raise InputError(
                 f"The backend's run must return every output by name. {missing[0]!r} is missing."
             )
-        return Run({name: np.asarray(outputs[name]) for name in names})
+        # Copied, since a backend may write the next sample's results into the same buffers.
+        return Run({name: np.array(outputs[name]) for name in names})
 
 
 def serve(connection: Connection, pickled_runner: bytes, log_path: str, parent: int) -> None:

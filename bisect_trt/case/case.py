@@ -12,10 +12,11 @@ from bisect_trt.backends.engine import Build
 from bisect_trt.backends.reference import Program
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import lower, raise_nodes, widen, with_boundary_casts
-from bisect_trt.graph.cut import mark, part
+from bisect_trt.graph.cut import downstream, mark, part
 from bisect_trt.graph.formats import FP32, Format
-from bisect_trt.graph.model import Graph, Node, TensorType, all_nodes
+from bisect_trt.graph.model import LOW_TYPES, Graph, Node, TensorType, all_nodes
 from bisect_trt.graph.ops import shape_operands, shaped_by_values, static_tensors
+from bisect_trt.graph.sites import Sites
 from bisect_trt.settings import Settings
 from bisect_trt.tensors.dtypes import is_text
 from bisect_trt.tensors.spec import Array, Tensors
@@ -57,6 +58,11 @@ class Reference:
                     self.held[name] = array
                     room -= array.nbytes
 
+    @cached_property
+    def from_model(self) -> set[str]:
+        """The tensors that no input's values have a say in."""
+        return static_tensors(self._wide)
+
     def release(self) -> None:
         """Hold only the inputs and outputs from now on."""
         self.held = {name: self.held[name] for name in (*self._wide.inputs, *self._wide.outputs)}
@@ -80,9 +86,12 @@ class Case:
     feeds: Tensors
     target: Target
     reference: Reference
-    # The model itself, where this is a copy that is `fed` the results of some nodes in their place.
+    # The model itself, where this is a copy that is fed the reference's results for the nodes listed next.
     whole: Case | None = None
-    fed: tuple[str, ...] = ()
+    draws: tuple[str, ...] = ()
+    ties: tuple[str, ...] = ()
+    # Outputs that were added to look inside. The others are results, and are held to more.
+    marked: frozenset[str] = frozenset()
 
     @staticmethod
     def of(graph: Graph, feeds: Tensors, target: Target) -> Case:
@@ -116,6 +125,27 @@ class Case:
         return static_tensors(self.graph)
 
     @cached_property
+    def sites(self) -> Sites:
+        return Sites(self.graph)
+
+    @cached_property
+    def low_nodes(self) -> set[str]:
+        """The user's nodes that read or write a 16-bit tensor."""
+        typed = self.typed
+        nodes = (node for node in typed.nodes if node.name in self.graph.position)
+        return {
+            node.name
+            for node in nodes
+            if any(typed.dtype(name) in LOW_TYPES for name in (*node.reads, *node.writes))
+        }
+
+    @cached_property
+    def behind_ties(self) -> set[str]:
+        """The tensors that the choices in `ties` bear on, in the model itself."""
+        graph = self.as_given.graph
+        return downstream(graph, [name for node in self.ties for name in graph.node(node).writes])
+
+    @cached_property
     def shaped_by_values(self) -> set[str]:
         return shaped_by_values(self.graph, self.static)
 
@@ -131,7 +161,14 @@ class Case:
     @property
     def key(self) -> Hashable:
         """Equal for variants of one case that are built alike, to cache answers by."""
-        return self.reference, self.graph.nodes, self.graph.outputs, self.target.format, self.target.keep_fp32
+        return (
+            self.reference,
+            self.graph.nodes,
+            self.graph.outputs,
+            self.target.format,
+            self.target.keep_fp32,
+            self.target.settings,
+        )
 
     @property
     def as_given(self) -> Case:
@@ -146,13 +183,30 @@ class Case:
         return tuple(self.graph.position)
 
     def marking(self, tensors: Collection[str]) -> Case:
-        return replace(self, graph=mark(self.graph, tensors)) if tensors else self
+        added = set(tensors).difference(self.graph.outputs)
+        return replace(self, graph=mark(self.graph, tensors), marked=self.marked | added) if added else self
+
+    def values(self, names: Collection[str]) -> Tensors:
+        """The reference's, whether they are computed, fed or constant."""
+        constants = self.graph.constants
+        computed = self.reference.fetch([name for name in names if name not in constants])
+        return computed | {name: constants[name] for name in names if name in constants}
+
+    def bound_feeds(self, feeds: Tensors) -> Tensors:
+        """Another sample of the same shapes, as the engine is to be given it."""
+        types = self.build.graph.types
+        return {name: as_type(feeds.get(name, own), types[name].numpy) for name, own in self.feeds.items()}
+
+    def with_feeds(self, feeds: Tensors) -> Case:
+        """Another sample of the same shapes."""
+        other = Case.of(self.graph, self.feeds | feeds, self.target)
+        return replace(self, graph=other.graph, feeds=other.feeds, reference=other.reference)
 
     def keeping(self, nodes: Iterable[str]) -> Case:
         return replace(self, target=replace(self.target, keep_fp32=self.target.keep_fp32.union(nodes)))
 
-    def in_fp32(self) -> Case:
-        settings = replace(self.target.settings, weak_precision=None, tf32=False)
+    def in_fp32(self, tf32: bool = False) -> Case:
+        settings = replace(self.target.settings, weak_precision=None, tf32=tf32)
         graph = replace(widen(self.graph), declared={}) if self.target.is_typed else self.graph
         return replace(self, graph=graph, target=Target(FP32, settings, pinned=self.target.pinned))
 
@@ -168,4 +222,4 @@ class Case:
         shapes = {name for node in nodes for name in shape_operands(node)}.difference(self.graph.inputs)
         frozen = {name: values.pop(name) for name in graph.inputs if name in self.static or name in shapes}
         graph = replace(graph, inputs=tuple(values), constants={**graph.constants, **frozen})
-        return Case(graph, values, self.target, self.reference)
+        return Case(graph, values, self.target, self.reference, marked=self.marked)

@@ -1,19 +1,28 @@
-"""Every tensor's range in the reference, and its error on the emulator."""
+"""Runs a case on the emulator, for its outputs or for every tensor's range and error."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-from bisect_trt.backends.emulator import emulate
+from bisect_trt.backends.emulator import emulate, run_each_emulated
+from bisect_trt.backends.engine import Engine
+from bisect_trt.backends.protocol import Run
 from bisect_trt.backends.reference import Program, ReferenceFailure
-from bisect_trt.case.bound import OUTPUT_BOUND
 from bisect_trt.case.case import Case
-from bisect_trt.compare import distance, magnitudes
+from bisect_trt.compare import OUTPUT_BOUND, distance, magnitudes
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.model import Graph, Node
 from bisect_trt.parallel import checkpoint
 from bisect_trt.result import TensorRow
 from bisect_trt.tensors.spec import Array, Tensors
+
+# Gives a run for each set of inputs. Those after one that fails may be left out.
+type RunMany = Callable[[Sequence[Tensors]], list[Run]]
+# Builds a case once, on an engine or the emulator.
+type Runner = Callable[[Case], RunMany]
+# Makes the same change, such as a cure, to the case of any sample.
+type Vary = Callable[[Case], Case]
 
 
 @dataclass(frozen=True)
@@ -48,8 +57,18 @@ def emulated_run(case: Case) -> EmulatedRun:
 
 
 def emulated_outputs(case: Case, force_tf32: bool = False) -> Tensors:
-    try:
-        emulation = emulate(case.typed, force_tf32 or case.target.settings.tf32)
-        return Program(emulation, case.graph.outputs).run(case.feeds)
-    except ReferenceFailure:
-        return {}
+    return on_emulator(case, force_tf32)([case.feeds])[0].outputs
+
+
+def on_emulator(case: Case, force_tf32: bool = False) -> RunMany:
+    """A Runner whose outputs stay in fp32."""
+    program = Program(emulate(case.typed, force_tf32 or case.target.settings.tf32), case.graph.outputs)
+    return partial(run_each_emulated, lambda feeds: program.run(case.feeds | feeds))
+
+
+def on_engine(engine: Engine) -> Runner:
+    def runner(case: Case) -> RunMany:
+        run_many = engine.running_many(case.build)
+        return lambda samples: run_many(list(map(case.bound_feeds, samples)))
+
+    return runner

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import Any
 
 from bisect_trt.backends.reference import Program
-from bisect_trt.case.bound import OUTPUT_BOUND, Bound
 from bisect_trt.case.case import Case, Reference, Target
+from bisect_trt.case.criterion import Criterion
 from bisect_trt.case.determinism import with_fixed_draws
-from bisect_trt.compare import distance
+from bisect_trt.case.metrics import Metric, parse_metrics
+from bisect_trt.compare import OUTPUT_BOUND, distance
 from bisect_trt.errors import InputError
 from bisect_trt.graph.cast import (
     BF16_OPSET,
@@ -34,6 +35,7 @@ from bisect_trt.graph.originals import with_originals
 from bisect_trt.options import Options
 from bisect_trt.result import Tolerance
 from bisect_trt.settings import Precision, Settings
+from bisect_trt.tensors.dtypes import is_float
 from bisect_trt.tensors.feeds import load_feeds, load_observed
 from bisect_trt.tensors.made_up import make_up_feeds
 from bisect_trt.tensors.spec import Tensors
@@ -45,19 +47,28 @@ _OLDEST_OPSET = 9
 @dataclass(frozen=True)
 class Workload:
     model: Model
-    samples: list[Tensors]
+    samples: Sequence[Tensors]
     # What an engine gave elsewhere for each sample, if that is what is to be judged.
-    observed: list[Tensors]
+    observed: Sequence[Tensors]
     # The fp32 model that a 16-bit one was cast from.
     original: Model | None
     options: Options
     inputs_made_up: bool
     is_from_torch: bool
+    # The user's, by output.
+    metrics: Mapping[str, list[Metric]]
+
+    @property
+    def tolerance(self) -> Tolerance | None:
+        atol, rtol = self.options.atol, self.options.rtol
+        return None if atol is None and rtol is None else Tolerance(atol or 0, rtol or 0)
 
     @cached_property
     def unobserved(self) -> list[str]:
         """The outputs that the saved tensors lack."""
-        return [name for name in self.model.graph.outputs if any(name not in seen for seen in self.observed)]
+        outputs = self.model.graph.outputs
+        lacking = {name for seen in self.observed for name in outputs if name not in seen}
+        return [name for name in outputs if name in lacking]
 
     def case(self, feeds: Tensors, precision: Precision | None, can_type_weakly: bool = False) -> Case:
         graph = raise_opset(self.model.fitted(feeds), _OLDEST_OPSET)
@@ -94,18 +105,38 @@ class Workload:
         case = Case.of(graph, feeds, Target(held, settings, bool(own), keep, pinned))
         return case if self.observed else with_fixed_draws(case)
 
-    def bound(self, case: Case, feeds: Tensors) -> Bound:
-        options, given = self.options, case.as_given.graph
-        unsteady = random_tensors(case.graph)
-        expected = {name: array for name, array in case.expected.items() if name not in unsteady}
-        if self.original:
-            # The original would draw and choose for itself.
-            fed = [name for node in case.fed for name in given.node(node).writes]
-            steady = set(given.outputs) - downstream(given, fed)
-            raised = {name: array for name, array in expected.items() if name in steady}
-            expected |= _original_outputs(self.original, feeds, raised)
-        has_own = options.atol is not None or options.rtol is not None
-        return Bound(expected, Tolerance(options.atol or 0, options.rtol or 0) if has_own else None)
+    def criterion(self, case: Case, feeds: Tensors) -> Criterion:
+        raised = case.expected
+        expected = self._with_originals(case, feeds)(feeds, raised)
+        for name, array in expected.items():
+            own = raised[name]
+            if (
+                is_float(own.dtype)
+                and array is not own
+                and (gap := distance(own, array).error) > OUTPUT_BOUND
+            ):
+                raise InputError(
+                    f"The reference is another model: even in fp32, {name!r} is off by {gap:.2g}."
+                )
+        return Criterion.of(case, expected, self.tolerance).deferring(self.metrics)
+
+    def expecting(self, case: Case, feeds: Tensors) -> Callable[[Tensors], Tensors]:
+        """The fp32 outputs of any sample that has the shapes of `feeds`."""
+        program = Program(widen(case.graph), case.graph.outputs)
+        expected = self._with_originals(case, feeds)
+        return lambda sample: expected(sample, program.run(case.feeds | sample))
+
+    def _with_originals(self, case: Case, feeds: Tensors) -> Callable[[Tensors, Tensors], Tensors]:
+        """Takes a sample and the case's own outputs, and gives those that are expected."""
+        given, unsteady = case.as_given.graph, random_tensors(case.graph)
+        names = [name for name in case.graph.outputs if name not in unsteady]
+        if not self.original:
+            return lambda _, own: {name: own[name] for name in names}
+        # The original would draw and choose for itself.
+        fed = [name for node in (*case.draws, *case.ties) for name in given.node(node).writes]
+        shared = set(names).intersection(given.outputs) - downstream(given, fed)
+        program = _original_program(self.original, feeds, [name for name in names if name in shared])
+        return lambda sample, own: {name: own[name] for name in names} | program.run(sample)
 
 
 def prepare(source: Any, inputs: Any, options: Options) -> Workload:
@@ -118,14 +149,24 @@ def prepare(source: Any, inputs: Any, options: Options) -> Workload:
         model = replace(model, name=name, graph=with_valid_types(model.graph))
     else:
         model = load_model(source)
-    if inputs is not None and options.shapes:
-        raise InputError("Shapes are for made-up inputs. The inputs that were given have their own.")
     if inputs is None and options.observed is not None and any(not spec.optional for spec in model.specs):
         raise InputError("Observed tensors can be judged only with the inputs that gave them.")
     samples = (
-        [make_up_feeds(model.specs, options.shapes)] if inputs is None else load_feeds(inputs, model.specs)
+        [make_up_feeds(model.specs, options.shapes)]
+        if inputs is None
+        else load_feeds(
+            inputs,
+            model.specs,
+            shapes=options.shapes,
+            round_floats=options.reference is not None,
+            inner_tensors=model.graph.producer,
+        )
     )
-    observed = [] if options.observed is None else load_observed(options.observed, model.graph.outputs)
+    observed = (
+        []
+        if options.observed is None
+        else load_observed(options.observed, model.graph.outputs, model.output_dtypes)
+    )
     if observed and len(observed) != len(samples):
         raise InputError(
             f"There are {len(samples)} samples of inputs, but {len(observed)} of observed tensors."
@@ -136,7 +177,16 @@ def prepare(source: Any, inputs: Any, options: Options) -> Workload:
                 f"No observed tensor has the name of one in the model, such as {model.graph.outputs[0]!r}."
             )
     original = None if options.reference is None else load_model(options.reference)
-    return Workload(model, samples, observed, original, options, inputs is None and any(samples), is_module)
+    return Workload(
+        model,
+        samples,
+        observed,
+        original,
+        options,
+        inputs is None and any(samples),
+        is_module,
+        parse_metrics(options.metric, model.graph.outputs),
+    )
 
 
 def _matching(graph: Graph, pattern: str) -> list[str]:
@@ -161,14 +211,9 @@ def _readings(graph: Graph, pattern: str) -> Iterator[list[str]]:
         yield [name for name in graph.position if re.fullmatch(pattern, name)]
 
 
-def _original_outputs(original: Model, feeds: Tensors, raised: Tensors) -> Tensors:
-    needed: Sequence[str] = [spec.name for spec in original.specs if not spec.optional]
-    missing = [name for name in needed if name not in feeds]
-    missing += [name for name in raised if name not in original.graph.producer and name not in feeds]
+def _original_program(original: Model, feeds: Tensors, outputs: list[str]) -> Program:
+    missing = [spec.name for spec in original.specs if not spec.optional and spec.name not in feeds]
+    missing += [name for name in outputs if name not in original.graph.producer and name not in feeds]
     if missing:
         raise InputError(f"{missing[0]!r} is an input or output of only one of the model and its reference.")
-    outputs = Program(widen(original.fitted(feeds)), list(raised)).run(feeds)
-    for name, array in outputs.items():
-        if array.dtype.kind == "f" and (gap := distance(raised[name], array).error) > OUTPUT_BOUND:
-            raise InputError(f"The reference is another model: even in fp32, {name!r} is off by {gap:.2g}.")
-    return {name: outputs[name] for name in raised}
+    return Program(widen(original.fitted(feeds)), outputs)

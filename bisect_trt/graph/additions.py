@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from bisect_trt.graph.model import Graph, Node, TensorType, all_nodes, unused_name
 
@@ -25,7 +26,7 @@ class Additions:
         self._types[name] = replace(kind, dtype=dtype or kind.dtype)
         return name
 
-    def constant(self, value: Any, dtype: type = np.float32) -> str:
+    def constant(self, value: Any, dtype: DTypeLike = np.float32) -> str:
         name = self.new_name()
         self._constants[name] = np.asarray(value, dtype)
         self._types[name] = TensorType.of(self._constants[name])

@@ -47,11 +47,15 @@ def children(graph: Graph, node: Node) -> list[Node]:
     return [child for name in node.writes for child in graph.consumers.get(name, ())]
 
 
+def adjacent(graph: Graph, node: Node) -> list[Node]:
+    return parents(graph, node) + children(graph, node)
+
+
 def neighbours(graph: Graph, node: Node) -> list[Node]:
     """Parents, children, and the nodes that share a graph input with this one."""
     shared = (name for name in node.reads if name not in graph.producer and name not in graph.constants)
     siblings = [other for name in shared for other in graph.consumers[name][:_MOST_SIBLINGS]]
-    return parents(graph, node) + children(graph, node) + siblings
+    return adjacent(graph, node) + siblings
 
 
 def rings(

@@ -1,13 +1,17 @@
 """Opens the user's model, and fits it to one sample of inputs."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx.inliner
 from google.protobuf.message import Error as ProtobufError
+from google.protobuf.message import Message
 
 from bisect_trt.errors import InputError
 from bisect_trt.graph.convert import all_graphs, tensor_type, to_graph, with_written_outputs
@@ -17,6 +21,8 @@ from bisect_trt.graph.infer import infer_types
 from bisect_trt.graph.model import Graph, TensorType
 from bisect_trt.graph.ops import MOVES
 from bisect_trt.graph.weights import WeightReader
+from bisect_trt.tensors.dtypes import DType
+from bisect_trt.tensors.refusal import refused_as
 from bisect_trt.tensors.spec import Array, InputSpec
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -33,8 +39,15 @@ class Model:
     specs: tuple[InputSpec, ...]
     # The torch module that each node came from, where the exporter recorded it.
     modules: Mapping[str, str]
-    metadata: Mapping[str, str]
+    # What the author says of the model, for `fixed.MergeFrom(header)`. It has no nodes and no tensors.
+    header: onnx.ModelProto
     path: Path | None = None
+
+    @property
+    def output_dtypes(self) -> dict[str, DType]:
+        """Of the outputs whose type the model declares."""
+        declared, known = self.graph.declared, onnx.helper.get_all_tensor_dtypes()
+        return {name: declared[name].numpy for name in self.graph.outputs if declared[name].dtype in known}
 
     def fitted(self, feeds: Mapping[str, Array]) -> Graph:
         """The graph with the shapes of `feeds`, and the type of every tensor worked out."""
@@ -66,19 +79,31 @@ def load_model(source: ModelSource) -> Model:
     graph = replace(live, inputs=whole.inputs, declared=declared)
     names = [info.name for info in proto.graph.input if info.name in (*graph.inputs, *graph.constants)]
     specs = tuple(_spec(graph, name, declared[name]) for name in names)
-    metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    return Model(path.stem if path else "model", graph, specs, module_paths(proto), metadata, path)
+    return Model(path.stem if path else "model", graph, specs, module_paths(proto), _header(proto), path)
+
+
+def _header(proto: onnx.ModelProto) -> onnx.ModelProto:
+    def given(message: Message, *names: str) -> dict[str, Any]:
+        # protobuf hands over text that is not UTF-8 as bytes, and refuses to take it back.
+        values = {name: getattr(message, name) for name in (*names, "doc_string", "metadata_props")}
+        return {name: value for name, value in values.items() if value and not isinstance(value, bytes)}
+
+    graph = onnx.GraphProto(**given(proto.graph, "name"))
+    return onnx.ModelProto(graph=graph, **given(proto, "domain", "model_version"))
 
 
 def _read(source: ModelSource, path: Path | None) -> onnx.ModelProto:
     label = str(path or "The model")
     try:
         if path:
-            proto = onnx.load(path, format="protobuf", load_external_data=False)
+            proto = _read_file(path)
         elif isinstance(source, bytes):
             proto = onnx.load_from_string(source)
         elif isinstance(source, onnx.ModelProto):
             proto = source
+        elif any(kind.__module__ == "onnx_graphsurgeon.ir.graph" for kind in type(source).__mro__):
+            with refused_as("onnx-graphsurgeon cannot export the graph"):
+                proto = import_module("onnx_graphsurgeon").export_onnx(source)
         else:
             raise InputError(
                 f"Expected a path, an onnx.ModelProto or a torch module, not {type(source).__name__}."
@@ -94,6 +119,16 @@ def _read(source: ModelSource, path: Path | None) -> onnx.ModelProto:
     if any(isinstance(name, bytes) for name in _names(proto)):
         raise InputError(f"{label} is damaged: it holds a name that is not UTF-8.")
     return proto
+
+
+def _read_file(path: Path) -> onnx.ModelProto:
+    data = path.read_bytes()
+    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
+    if form == "protobuf":
+        return onnx.load_from_string(data)
+    with refused_as(f"{path} is not an ONNX model in {form} form"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # onnx calls its text format experimental.
+        return onnx.load_from_string(data, form)
 
 
 def _names(proto: onnx.ModelProto) -> Iterator[object]:

@@ -13,6 +13,13 @@ MOVES = frozenset(
     GatherND GlobalMaxPool Identity Max MaxPool Min Neg Pad ReduceMax ReduceMin Relu Reshape ReverseSequence
     Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unique Unsqueeze Where""".split()  # noqa: SIM905
 )
+# These keep the elements of their data in order, and the next put them in other places.
+RESHAPES = frozenset({"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+REARRANGING = RESHAPES | {"Concat", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose"}
+# These press a wide range of values to nearly 0.
+SQUASHING = frozenset(
+    """Exp Gelu HardSigmoid HardSwish Mish Relu Sigmoid Softmax Softplus Swish""".split()  # noqa: SIM905
+)
 # TF32 rounds the operands of these.
 PRODUCTS = frozenset(
     {"Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}

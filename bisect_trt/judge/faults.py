@@ -7,6 +7,7 @@ import numpy as np
 
 from bisect_trt.backends.protocol import Failure, Run
 from bisect_trt.case.case import Case
+from bisect_trt.case.choices import flips
 from bisect_trt.case.emulated import emulated_outputs
 from bisect_trt.compare import allowance, distance, magnitudes, outside
 from bisect_trt.graph.arrays import rounded
@@ -103,6 +104,8 @@ class LostPrecision(Fault):
     threshold: float
     # The user's own inputs, which may be what does not fit.
     spared_inputs: tuple[str, ...] = ()
+    # `marks` are choices, and `threshold` is a share of them. Otherwise one near tie would do.
+    counts_flips: bool = field(default=False, repr=False)
 
     def prepared(self, case: Case) -> Case | None:
         """Inputs are rounded beforehand, so that the fault is the graph's and not the boundary Cast's."""
@@ -120,6 +123,11 @@ class LostPrecision(Fault):
     def evidence(self, case: Case, run: Run) -> Evidence | None:
         for name, expected in case.reference.fetch(run.outputs.keys() & self.marks).items():
             actual = run.outputs[name]
+            node = case.graph.producer[name]
+            if self.counts_flips and flips(node, actual, expected).share <= self.threshold:
+                continue
+            if self.counts_flips and actual.shape != expected.shape:
+                return Evidence(run, Deviation(name, self.cause, actual, expected))
             if actual.shape == expected.shape and distance(actual, expected).size > self.threshold:
                 allowed = allowance(expected, self.threshold)
                 wrong = outside(actual, expected, allowed)

@@ -9,7 +9,7 @@ verdicts. To allow for another way in which right engines differ, add it to `noi
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -18,14 +18,16 @@ from bisect_trt.backends.emulator import emulate
 from bisect_trt.backends.protocol import Run
 from bisect_trt.backends.reference import ReferenceFailure
 from bisect_trt.case.case import Case
+from bisect_trt.case.order import has_any_order, reordered
+from bisect_trt.case.parts import parts_of, pieces_of
 from bisect_trt.compare import as_numbers, describe
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import widen
 from bisect_trt.graph.cut import ancestors, downstream, strictly_downstream
 from bisect_trt.graph.formats import format_of
-from bisect_trt.graph.model import Graph, all_nodes
-from bisect_trt.graph.ops import is_step, random_tensors, shape_operands
-from bisect_trt.judge.allowance import Allowance
+from bisect_trt.graph.model import FLOAT_TYPES, Graph, all_nodes
+from bisect_trt.graph.ops import RESHAPES, is_step, random_tensors, shape_operands
+from bisect_trt.judge.allowance import Allowance, IndexAllowance
 from bisect_trt.judge.noise import exact_tensors, perturbed
 from bisect_trt.judge.replay import Replay
 from bisect_trt.parallel import in_parallel
@@ -58,10 +60,11 @@ class Deviation:
     # For each element in flat order. None where the shape or type is what is wrong.
     wrong: Array | None = None
     allowed: Array | None = None
+    part: str | None = None
 
     @property
     def mismatch(self) -> Mismatch:
-        return describe(self.tensor, self.actual, self.expected, self.wrong)
+        return replace(describe(self.tensor, self.actual, self.expected, self.wrong), part=self.part)
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def judge_run(case: Case, run: Run) -> tuple[Run, list[Deviation]]:
 
 class _Judge:
     def __init__(self, case: Case, returned: Tensors) -> None:
-        self._subject, self._graph, self._returned = case, case.typed, returned
+        self._case, self._graph, self._returned = case, case.typed, returned
         self._given = {
             name: array
             for name, array in returned.items()
@@ -98,11 +101,13 @@ class _Judge:
 
     def verdict(self, names: Collection[str]) -> Judgement:
         chosen = set(names) - random_tensors(self._graph, self._given) - self._oversized()
-        order = [name for name in self._subject.graph.tensors if name in chosen]
-        self._for_each(self._exact_replay(order), self._compare)
+        order = [name for name in self._case.graph.tensors if name in chosen]
+        exact = self._exact_replay(order)
+        self._returned = self._in_order_of(exact, self._returned)
+        self._for_each(exact, self._compare)
         self._suspects = {name: self._suspects[name] for name in order if name in self._suspects}
         if self._suspects:
-            self._for_each(self._replay(list(self._suspects), _emulate), self._widen)
+            self._widen_all(self._replay(list(self._suspects), _emulate))
             self._accept_all()
         if self._suspects:
             self._perturb()
@@ -118,11 +123,11 @@ class _Judge:
 
     def _oversized(self) -> set[str]:
         """Tensors whose shape is computed from a wrong value, so that a replay could ask for any memory."""
-        graph = self._subject.graph
+        graph = self._case.graph
         operands = [
             (node, name) for node in graph.nodes for name in shape_operands(node) if name in self._given
         ]
-        true = self._subject.reference.fetch({name for _, name in operands})
+        true = self._case.reference.fetch({name for _, name in operands})
 
         def is_far_off(name: str) -> bool:
             given, wanted = (np.abs(as_numbers(arrays[name])) for arrays in (self._given, true))
@@ -132,11 +137,11 @@ class _Judge:
         return downstream(graph, sized, stop=self._given)
 
     def _exact_replay(self, names: list[str]) -> Tensors:
-        held = self._subject.reference.held
+        held = self._case.reference.held
         read = (name for name in self._given if name in self._graph.consumers)
         off = [name for name in read if not np.array_equal(self._given[name], held.get(name, ()))]
         moved = strictly_downstream(self._graph, off)
-        known = self._subject.reference.fetch([name for name in names if name not in moved])
+        known = self._case.reference.fetch([name for name in names if name not in moved])
         return known | self._replay([name for name in names if name in moved], widen)
 
     def _replay(self, names: list[str], convert: Callable[[Graph], Graph]) -> Tensors:
@@ -144,7 +149,7 @@ class _Judge:
         if not names:
             return {}
         try:
-            return Replay(self._graph, self._subject.feeds, self._given, names).runner(convert)()
+            return Replay(self._graph, self._case.feeds, self._given, names).runner(convert)()
         except ReferenceFailure:
             if len(names) == 1:
                 self._suspects.pop(names[0], None)
@@ -153,19 +158,60 @@ class _Judge:
             return self._replay(names[:half], convert) | self._replay(names[half:], convert)
 
     def _compare(self, name: str, expected: Array) -> None:
-        actual, binding = self._returned[name], self._subject.build.graph.types[name].numpy
+        actual, binding = self._returned[name], self._case.build.graph.types[name].numpy
         # TensorRT has no double, and says so.
         if actual.dtype != binding and (binding.name, actual.dtype.name) != ("float64", "float32"):
             self._found[name] = Deviation(name, "wrong_type", actual, as_type(expected, binding))
         elif np.array_equal(actual, expected):
             self._excess[name] = 0
         elif not is_text(expected.dtype):
-            is_quantity = self._subject.graph.producer[name].op == "Cast" and expected.dtype.kind != "b"
-            self._suspects[name] = Allowance(expected, format_of(self._graph.dtype(name)), is_quantity)
+            self._suspects[name] = self._allowance(name, expected)
             self._accept(name, actual)
 
-    def _widen(self, name: str, emulated: Array, gain: float = 1) -> None:
-        self._suspects[name].widen(emulated, gain)
+    def _allowance(self, name: str, expected: Array) -> Allowance:
+        case, held = self._case, format_of(self._graph.dtype(name))
+        if not is_float(expected.dtype):
+            is_quantity = case.graph.producer[name].op == "Cast" and expected.dtype.kind != "b"
+            return self._index_allowance(name, expected) or Allowance(expected, held, is_quantity)
+        if name in case.marked:
+            return Allowance(expected, held)
+        is_as_traced = expected.shape == case.graph.type_of(name).shape
+        parts = list(parts_of(expected, pieces_of(case, name), finely=True)) if is_as_traced else []
+        return Allowance(expected, held, parts=parts, is_result=True)
+
+    def _index_allowance(self, name: str, expected: Array) -> Allowance | None:
+        graph = self._case.graph
+        node = graph.producer[name]
+        while node.op in RESHAPES and node.inputs[0] in graph.producer and node.inputs[0] not in self._given:
+            name, node = node.inputs[0], graph.producer[node.inputs[0]]
+        if (
+            node.op not in ("ArgMax", "ArgMin", "TopK")
+            or name != node.outputs[-1]
+            or expected.dtype.kind == "b"
+        ):
+            return None
+        operand = node.inputs[0]
+        if graph.dtype(operand) not in FLOAT_TYPES or not expected.size:
+            return None
+        if operand in self._given:
+            candidates = self._given[operand]
+        elif operand in graph.producer:
+            candidates = self._exact_replay([operand]).get(operand, np.zeros(0))
+        else:
+            candidates = self._case.values([operand])[operand]
+        held = max(
+            format_of(self._graph.dtype(operand)), self._case.target.format, key=lambda each: each.unit
+        )
+        axis = node.attribute("axis", -1 if node.op == "TopK" else 0)
+        fits = candidates.size and candidates.shape[axis] - 1 <= np.iinfo(expected.dtype).max
+        return IndexAllowance(expected, held, candidates.astype(np.float32), axis) if fits else None
+
+    def _in_order_of(self, expected: Tensors, tensors: Tensors) -> Tensors:
+        return reordered(self._case.graph, tensors, expected, has_any_order, stop=self._given)
+
+    def _widen_all(self, emulated: Tensors, gain: float = 1) -> None:
+        emulated = self._in_order_of({name: self._suspects[name].expected for name in emulated}, emulated)
+        self._for_each(emulated, lambda name, array: self._suspects[name].widen(array, gain))
 
     def _accept_all(self) -> None:
         self._for_each({name: self._returned[name] for name in self._suspects}, self._accept)
@@ -175,12 +221,12 @@ class _Judge:
         if actual.shape == allowance.expected.shape:
             self._excess[name] = float(allowance.excess(actual).max(initial=0))
         else:
-            self._excess[name] = 0 if allowance.is_blind else np.inf
+            self._excess[name] = 0 if allowance.explains_shape(actual) else np.inf
         if self._excess[name] <= 1:
             del self._suspects[name]
 
     def _perturb(self) -> None:
-        exact = exact_tensors(self._subject, self._given)
+        exact = exact_tensors(self._case, self._given)
         for name in exact.intersection(self._suspects):
             self._reject(name, has_steps=False)
         stepped = self._after_steps()
@@ -194,11 +240,11 @@ class _Judge:
                     self._reject(name, name in stepped)
 
     def _draw(self, exact: set[str], draws: int) -> None:
-        replay = Replay(self._graph, self._subject.feeds, self._given, list(self._suspects))
+        replay = Replay(self._graph, self._case.feeds, self._given, list(self._suspects))
         # onnxruntime draws on one core. The number of lanes decides the values, so it is not the machine's.
         is_large = any(replay.graph.type_of(name).size > _LARGE for name in replay.graph.tensors)
         seeds = range(draws, draws + (_LANES if is_large else 1))
-        lanes = [replay.runner(partial(perturbed, self._subject, exact, _GAIN, seed)) for seed in seeds]
+        lanes = [replay.runner(partial(perturbed, self._case, exact, _GAIN, seed)) for seed in seeds]
 
         def draw(lane: Callable[[], Tensors]) -> Tensors:
             try:
@@ -208,7 +254,7 @@ class _Judge:
 
         for _ in range(draws // len(lanes)):
             for emulated in in_parallel(draw, lanes, len(lanes)):
-                self._for_each(emulated, partial(self._widen, gain=_GAIN))
+                self._widen_all(emulated, _GAIN)
 
     def _after_steps(self) -> set[str]:
         """Tensors that a small change can move by a whole step."""
@@ -233,4 +279,6 @@ class _Judge:
         is_finite = not is_float(actual.dtype) or np.isfinite(as_numbers(actual)[wrong]).all()
         cause: Cause = "wrong_values" if is_finite else "inf_or_nan"
         excess, allowed = self._excess[name], allowance.allowed()
-        self._found[name] = Deviation(name, cause, actual, allowance.expected, excess, wrong, allowed)
+        holding = [part for part in allowance.parts if wrong[part.places].sum() == wrong.sum()]
+        part = min(holding, key=lambda part: part.places.size).name(actual.shape) if holding else None
+        self._found[name] = Deviation(name, cause, actual, allowance.expected, excess, wrong, allowed, part)

@@ -1,14 +1,16 @@
-"""All that running one sample has shown."""
+"""All that running the samples has shown."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 from bisect_trt.backends.protocol import Run
-from bisect_trt.case.bound import Bound
 from bisect_trt.case.case import Case
+from bisect_trt.case.criterion import Criterion
 from bisect_trt.case.emulated import EmulatedRun
+from bisect_trt.case.samples import SampleSet
 from bisect_trt.judge.judge import Deviation
+from bisect_trt.judge.tally import Tally
 from bisect_trt.parallel import Stopped
 from bisect_trt.tensors.spec import Array
 
@@ -28,18 +30,34 @@ class MarkedRun:
 
 @dataclass(frozen=True, eq=False)
 class Observation:
+    """One case under one criterion."""
+
     sample: int
     case: Case
-    bound: Bound
+    criterion: Criterion
     emulated: EmulatedRun
+    emulated_damage: Array
     # The engine as the user would build it, and those of its outputs that rounding does not explain.
     run: Run
+    damage: Array
     deviations: list[Deviation] = field(default_factory=list)
     marked: MarkedRun = field(default_factory=MarkedRun)
     # Where TensorRT went wrong, the same engine with its layers and debug tensors.
     inspection: Future[Run] | None = None
-    # A near tie changed the shape of a saved output, and all else is sound.
-    is_excused: bool = False
+
+    @staticmethod
+    def on_the_emulator(
+        sample: int, case: Case, criterion: Criterion, emulated: EmulatedRun
+    ) -> "Observation":
+        damage = criterion.damage(emulated.outputs)
+        return Observation(sample, case, criterion, emulated, damage, Run(emulated.outputs), damage)
+
+    def with_run(self, run: Run, deviations: list[Deviation]) -> "Observation":
+        return replace(self, run=run, damage=self.criterion.damage(run.outputs), deviations=deviations)
+
+    def under(self, criterion: Criterion) -> "Observation":
+        damage, emulated = (criterion.damage(each.outputs) for each in (self.run, self.emulated))
+        return replace(self, criterion=criterion, damage=damage, emulated_damage=emulated)
 
     def inspected(self) -> Run:
         """Waits for the inspection. Empty where there is none, or it was stopped."""
@@ -48,27 +66,31 @@ class Observation:
         except Stopped:
             return Run()
 
-    @cached_property
-    def damage(self) -> Array:
-        return self.bound.damage(self.run.outputs)
-
-    @cached_property
-    def emulated_damage(self) -> Array:
-        return self.bound.damage(self.emulated.outputs)
-
     @property
     def is_damaged(self) -> bool:
         return bool((self.damage > 1).any())
 
     @property
-    def is_misshapen(self) -> bool:
-        """Whether an output has another shape than in fp32, on the engine or the emulator."""
-        return any(
-            name not in outputs or outputs[name].shape != expected.shape
-            for outputs in (self.run.outputs, self.emulated.outputs)
-            for name, expected in self.bound.expected.items()
-        )
-
-    @property
     def is_miscompiled(self) -> bool:
         return bool(self.run.failure or self.deviations or self.marked.deviations)
+
+
+@dataclass
+class Observations:
+    """Only the first sample and those that look wrong are observed in depth. All count in the tally."""
+
+    samples: SampleSet
+    tally: Tally
+    in_depth: list[Observation] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Observation]:
+        """The gravest first."""
+        return iter(sorted(self.in_depth, key=_gravity, reverse=True))
+
+    def of(self, sample: int) -> Observation:
+        """The one of the model as it is."""
+        return next(each for each in self.in_depth if each.sample == sample)
+
+
+def _gravity(observation: Observation) -> tuple[bool, float]:
+    return observation.is_miscompiled, observation.damage.max(initial=1)

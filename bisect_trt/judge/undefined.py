@@ -5,8 +5,35 @@ from functools import partial
 
 import numpy as np
 
+from bisect_trt.backends.reference import Program, ReferenceFailure
+from bisect_trt.case.case import Case
+from bisect_trt.case.criterion import Criterion
 from bisect_trt.graph.additions import Additions
+from bisect_trt.graph.cast import widen
 from bisect_trt.graph.model import FLOAT, Body, Graph, Node
+
+# A byte that is drawn at random can be the reference's by chance, but hardly twice.
+_DRAWS = 2
+
+
+def without_open_results(case: Case, criterion: Criterion) -> Criterion:
+    """The criterion, less the elements of the outputs that such a result bears on."""
+    wide = widen(case.graph)
+    varied = with_open_results_varied(wide)
+    if len(varied.types) == len(wide.types):
+        return criterion
+    program, expected = Program(varied, list(criterion.expected)), case.expected
+    try:
+        runs = [program.run(case.feeds) for _ in range(_DRAWS)]
+    except ReferenceFailure:
+        return criterion
+    open_elements = {
+        name: np.any([run[name] != expected[name] for run in runs], axis=0)
+        & (expected[name] == expected[name])
+        for name in criterion.expected
+        if all(run[name].shape == expected[name].shape for run in runs)
+    }
+    return replace(criterion, open_elements=open_elements)
 
 
 def with_open_results_varied(emulation: Graph) -> Graph:

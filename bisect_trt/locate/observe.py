@@ -1,25 +1,29 @@
 """Runs a sample on the emulator, the engine, and the engine with its tensors marked, and judges them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bisect_trt.backends.protocol import Run
 from bisect_trt.case.case import Case
-from bisect_trt.case.determinism import with_fixed_ties
-from bisect_trt.case.emulated import emulated_outputs, emulated_run
+from bisect_trt.case.determinism import with_fixed_choices
+from bisect_trt.case.emulated import emulated_run
 from bisect_trt.case.prepare import Workload
 from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.model import TensorType
 from bisect_trt.judge.judge import Deviation, judge, judge_run
 from bisect_trt.judge.observation import MarkedRun, Observation
+from bisect_trt.judge.undefined import without_open_results
 from bisect_trt.locate.marked import judge_marked, run_marked
 from bisect_trt.parallel import in_background
 from bisect_trt.races import VERDICT_BUILDS
 from bisect_trt.state import RunState
-from bisect_trt.tensors.dtypes import is_float
+from bisect_trt.tensors.dtypes import is_float, is_text
+from bisect_trt.tensors.spec import Array, Tensors
 
 
 @dataclass(frozen=True)
@@ -29,56 +33,46 @@ class Preview:
     observation: Observation
 
 
-def observe_samples(workload: Workload, state: RunState) -> list[Observation]:
-    observations: list[Observation] = []
-    for sample, feeds in enumerate(workload.samples):
-        case = workload.case(feeds, state.options.precision, state.engine.can_type_weakly)
-        state.progress.begin("run")
-        observe = _observe_steadily if state.engine.can.build else _observe_saved
-        observations.append(observe(sample, case, workload, state))
-        # Only one sample is looked into, and the tensors of many would not fit in memory.
-        for other in gravest_first(observations)[1:]:
-            other.case.reference.release()
-    return observations
+def observe(sample: int, case: Case, workload: Workload, state: RunState) -> list[Observation]:
+    """Of the case itself. Where a choice may be what spoils an output, also of a copy with fixed choices."""
+    engine, feeds = state.engine, workload.samples[sample]
 
-
-def gravest_first(observations: Iterable[Observation]) -> list[Observation]:
-    return sorted(observations, key=lambda each: (not each.is_miscompiled, not each.is_damaged))
-
-
-def _observe_steadily(sample: int, case: Case, workload: Workload, state: RunState) -> Observation:
-    """Of the case itself, or of a copy whose random draws and near ties cannot get in the way."""
+    def on_the_emulator(variant: Case) -> Observation:
+        return Observation.on_the_emulator(
+            sample, variant, workload.criterion(variant, feeds), emulated_run(variant)
+        )
 
     def observed(variant: Case) -> Observation:
-        return _observe(sample, variant, workload, state)
+        if not engine.can.build:
+            return _with_saved(on_the_emulator(variant), workload.observed[sample], state)
+        if not engine.can.miscompile:
+            state.progress.count_probe()
+            return on_the_emulator(variant)
+        return _on_the_engine(variant, partial(on_the_emulator, variant), state)
 
     # An engine may fail on the random nodes themselves.
-    if case.whole and state.engine.can.miscompile and state.engine.run(case.whole.build).failure:
-        return observed(case.whole)
-    observation = observed(case)
+    if case.whole and engine.can.miscompile and engine.run(case.whole.build).failure:
+        return [observed(case.whole)]
+    own = observed(case)
+    if own.is_damaged and engine.can.miscompile and not own.run.failure:
+        own = own.under(without_open_results(case, own.criterion))
     # A draw that is fed no longer fits once a near tie changes a shape, and the outputs cannot be compared.
-    misfit = case.whole if observation.run.failure else None
-    has_flipped = observation.is_misshapen and not (observation.run.failure or observation.bound.tolerance)
-    if (misfit or has_flipped) and (steady := with_fixed_ties(case)) is not case:
-        second = observed(steady)
-        # A miscompile that needs the nodes which were taken out must not be lost with them.
-        if not second.run.failure and (misfit or second.is_miscompiled or not observation.is_miscompiled):
-            return second
-    return observed(misfit) if misfit else observation
+    misfit = case.whole if own.run.failure or not own.run.outputs else None
+    spoiled = own.criterion.past(own.damage) if misfit or not (own.run.failure or workload.tolerance) else []
+    if (steady := with_fixed_choices(case, spoiled)) is case:
+        return [observed(misfit) if misfit and own.run.failure else own]
+    if misfit:
+        return [observed(misfit) if (second := observed(steady)).run.failure else second]
+    second = on_the_emulator(steady)
+    # Saved tensors cannot be fed the choices, so there the emulator alone says whether all else is sound.
+    if engine.can.build and engine.can.miscompile and not (run := engine.run(steady.build)).failure:
+        second = second.with_run(*judge_run(steady, run))
+    return [own.under(own.criterion.deferring(steady.behind_ties)), second]
 
 
-def _observe(sample: int, case: Case, workload: Workload, state: RunState) -> Observation:
+def _on_the_engine(case: Case, on_the_emulator: Callable[[], Observation], state: RunState) -> Observation:
     engine = state.engine
-
-    def on_the_emulator() -> Observation:
-        emulated = emulated_run(case)
-        bound = workload.bound(case, workload.samples[sample])
-        return Observation(sample, case, bound, emulated, Run(emulated.outputs))
-
-    if not engine.can.miscompile:
-        state.progress.count_probe()
-        return on_the_emulator()
-    unmarked = in_background(lambda: engine.run(case.build, thorough=True))
+    unmarked = in_background(lambda: engine.run(case.build, thorough=True, timed=True))
     marked = in_background(lambda: run_marked(case, state, unmarked))
     known = on_the_emulator()
     state.emit(Preview(known))
@@ -87,11 +81,11 @@ def _observe(sample: int, case: Case, workload: Workload, state: RunState) -> Ob
     if not unmarked.done() and marked.result().deviations:
         state.emit(Preview(replace(known, marked=marked.result())))
     if (run := unmarked.result()).failure:
-        return replace(known, run=run)
+        return known.with_run(run, [])
     run, deviations = judge_run(case, run)
     if not deviations and not engine.can.repeat:
         run, deviations = _build_again(case, state, run)
-    known = replace(known, run=run, deviations=deviations)
+    known = known.with_run(run, deviations)
     if deviations and not (marked.done() and marked.result().deviations):
         state.emit(Preview(known))
     known = replace(known, marked=marked.result())
@@ -111,24 +105,26 @@ def _build_again(case: Case, state: RunState, right: Run) -> tuple[Run, list[Dev
     return right, []
 
 
-def _observe_saved(sample: int, case: Case, workload: Workload, state: RunState) -> Observation:
+def _with_saved(observation: Observation, saved: Tensors, state: RunState) -> Observation:
     """The same, for tensors that an engine gave elsewhere."""
-    saved, bound = workload.observed[sample], workload.bound(case, workload.samples[sample])
+    case = observation.case
     seen = [name for name in case.reference.types if name in saved]
     marking = case.marking(seen)
-    returned = {}
-    for name in seen:
-        # Whatever saved them may have changed their width, but not floats into integers.
-        array, binding = saved[name], marking.build.graph.types[name].numpy
-        returned[name] = as_type(array, binding) if is_float(array.dtype) == is_float(binding) else array
+    returned = {name: _as_bound(saved[name], marking.build.graph.types[name]) for name in seen}
     outputs = {name: returned[name] for name in case.graph.outputs if name in returned}
     marked = MarkedRun()
     if set(seen) - set(case.graph.outputs):
         judge_marked(marked, marking, returned, seen, state)
     run, deviations = Run(case.expected | outputs), judge(case, outputs).deviations
-    observation = Observation(sample, case, bound, emulated_run(case), run, deviations, marked)
-    if observation.is_misshapen and not bound.tolerance and (steady := with_fixed_ties(case)) is not case:
-        # No engine can be fed the choices of saved tensors, so the emulator says whether all else is sound.
-        damage = workload.bound(steady, case.feeds).damage(emulated_outputs(steady))
-        return replace(observation, is_excused=not (damage > 1).any())
-    return observation
+    return replace(observation.with_run(run, deviations), marked=marked)
+
+
+def _as_bound(array: Array, kind: TensorType) -> Array:
+    """Whatever saved a tensor may have flattened it, or changed its type in a way that loses nothing."""
+    if array.ndim == 1 and array.size == kind.size:
+        array = array.reshape(np.array(kind.shape, int))
+    if is_text(array.dtype):
+        return array
+    converted = as_type(array, kind.numpy)
+    is_width = is_float(array.dtype) and is_float(kind.numpy)
+    return converted if is_width or np.array_equal(converted, array) else array

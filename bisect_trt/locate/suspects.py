@@ -1,21 +1,22 @@
 """From what an observation showed to the faults that are to be reduced."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from bisect_trt.backends.protocol import Failure
-from bisect_trt.case.bound import OUTPUT_BOUND
 from bisect_trt.case.case import Case
+from bisect_trt.compare import OUTPUT_BOUND
 from bisect_trt.errors import InputError
 from bisect_trt.graph.cut import ancestors, between, downstream
+from bisect_trt.graph.model import Node
+from bisect_trt.graph.ops import RESHAPES
 from bisect_trt.grouping import grouped
 from bisect_trt.judge.faults import Fault, LostPrecision, NoResult, WrongTensor
 from bisect_trt.judge.judge import Deviation
 from bisect_trt.judge.observation import Observation
-from bisect_trt.locate.observe import gravest_first
 from bisect_trt.messages import without_names
 from bisect_trt.parallel import Stopped
 from bisect_trt.precision.causes import Loss, first_nonfinite
@@ -27,6 +28,9 @@ from bisect_trt.text import number
 
 # A reproducer's error stays this many times what rounding allows, if the model's was twice that.
 _PLAIN_TO_SEE = 3
+_PASSING = RESHAPES - {"Cast"} | {"Transpose"}
+# The nodes from where a value is lost to where that shows all stay in a reproducer, if they are this few.
+_LONGEST_PATH = 6
 # A ratio this large says only that next to no error was allowed.
 _PAST_COUNTING = 1e6
 
@@ -49,40 +53,47 @@ class Suspect:
     def upstream(self) -> set[str]:
         return {node.name for node in ancestors(self.wholes[0].graph, [self.finding.tensor])}
 
+    def is_like(self, finding: Finding) -> bool:
+        """Whether that finding accounts for this suspect."""
+        own = self.finding
+        is_there = (
+            own.node in (finding.node, *finding.repeats) or own.cause == finding.cause == "accumulation"
+        )
+        return own.verdict == finding.verdict and is_there
+
     def of_sample(self, observation: Observation) -> "Suspect":
         return replace(self, finding=replace(self.finding, sample=observation.sample))
 
 
 @dataclass(frozen=True)
 class Located:
-    observations: list[Observation]
     suspects: list[Suspect]
 
 
-def locate(observations: list[Observation], state: RunState) -> list[Suspect]:
-    """The faults of the gravest sample that has any."""
+def locate(observations: Iterable[Observation], state: RunState) -> list[Suspect]:
+    """The faults of each observation, the gravest first. One that several show is there once."""
     state.progress.begin("locate")
-    suspects = next(filter(None, (_of_sample(each, state) for each in gravest_first(observations))), [])
-    state.emit(Located(observations, suspects))
+    suspects: list[Suspect] = []
+    try:
+        for observation in observations:
+            for suspect in _of_sample(observation, state):
+                if not any(suspect.is_like(other.finding) for other in suspects):
+                    suspects.append(suspect.of_sample(observation))
+                    if suspect.is_located:
+                        state.progress.news(suspect.finding.headline)
+    except Stopped:
+        if not suspects:
+            raise
+    state.emit(Located(suspects))
     return suspects
 
 
-def _of_sample(observation: Observation, state: RunState) -> list[Suspect]:
-    def announced(suspects: list[Suspect]) -> list[Suspect]:
-        for suspect in suspects:
-            if suspect.is_located:
-                state.progress.news(suspect.finding.headline)
-        return [suspect.of_sample(observation) for suspect in suspects]
-
+def _of_sample(observation: Observation, state: RunState) -> Iterator[Suspect]:
     if observation.run.failure:
-        return announced([failed(observation.case, observation.run.failure)])
-    found = announced(of_engine(observation))
-    try:
-        return found + announced(of_precision(observation, state))
-    except Stopped:
-        if found:
-            return found
-        raise
+        yield failed(observation.case, observation.run.failure)
+    else:
+        yield from of_engine(observation)
+        yield from of_precision(observation, state)
 
 
 def of_precision(observation: Observation, state: RunState) -> list[Suspect]:
@@ -90,7 +101,7 @@ def of_precision(observation: Observation, state: RunState) -> list[Suspect]:
     if loss := first_nonfinite(case):
         if case.target.is_typed and state.options.reference is None:
             return list(_imprecise(observation, [loss], {}))
-        floats = (array for array in observation.bound.expected.values() if not is_text(array.dtype))
+        floats = (array for array in observation.criterion.expected.values() if not is_text(array.dtype))
         if not any(np.isfinite(array).any() for array in floats):
             raise InputError(
                 f"Even in fp32 the model gives only inf or NaN, starting at node {loss.source!r}."
@@ -105,7 +116,7 @@ def failed(case: Case, failure: Failure) -> Suspect:
     graph, built = case.graph, case.build.graph
     names = frozenset((*built.position, *built.producer, *built.inputs, *built.constants))
     named = [name for name in graph.position if without_names(failure.message, [name], "") != failure.message]
-    node = graph.node(named[0]) if named else graph.nodes[0]
+    node = graph.node(named[0]) if named else likeliest(case, graph.nodes)
     explanation = next(
         (line for line in failure.message.splitlines() if line.strip()), "No reason was given."
     )
@@ -149,7 +160,17 @@ def hidden(case: Case, deviations: Sequence[Deviation], was_marked: bool) -> Sus
     graph, first = case.graph, deviations[0]
     tensors = tuple(name for node in ancestors(graph, [d.tensor for d in deviations]) for name in node.writes)
     fault = _wrong(first, tensors=tensors, near=(graph.producer[first.tensor].name,))
-    return Suspect(_miscompiled(case, first, "unmarked" if was_marked else "always"), [fault], [case])
+    finding = _miscompiled(case, first, "unmarked" if was_marked else "always")
+    node = likeliest(case, ancestors(graph, [first.tensor])[::-1])
+    return Suspect(replace(finding, node=node.name, op_type=node.op), [fault], [case])
+
+
+def likeliest(case: Case, nodes: Sequence[Node]) -> Node:
+    """The first that computes something. An Identity, a constant or a reshape only passes a fault on."""
+    computing = (
+        node for node in nodes if node.op not in _PASSING and not case.static.issuperset(node.writes)
+    )
+    return next(computing, nodes[0])
 
 
 def _imprecise(
@@ -157,6 +178,8 @@ def _imprecise(
 ) -> Iterator[Suspect]:
     case = observation.case
     graph = case.graph
+
+    sources = {loss.source for loss in losses}
 
     def pattern(loss: Loss) -> tuple[str, ...]:
         return loss.cause, graph.node(loss.source).op, graph.node(loss.symptom).op
@@ -166,16 +189,31 @@ def _imprecise(
         finding = Finding(
             "precision", loss.cause, source.name, source.op, source.writes[0], symptom.name, loss.explanation
         )
+        path, is_choice = between(graph, source.name, symptom.name), symptom.name in case.ties
         fault = LostPrecision(
             cause=loss.cause,
             threshold=min(OUTPUT_BOUND, own_errors.get(symptom.name, 0) / 2),
-            nodes=graph.in_order(between(graph, source.name, symptom.name)),
-            marks=tuple(name for name in symptom.writes if name in case.reference.types),
+            nodes=graph.in_order(path if len(path) <= _LONGEST_PATH else {source.name, symptom.name}),
+            marks=tuple(
+                name
+                for name in (symptom.writes[-1:] if is_choice else symptom.writes)
+                if name in case.reference.types
+            ),
+            counts_flips=is_choice,
         )
         faults = [fault, replace(fault, spared_inputs=graph.inputs)] if fault.threshold else []
-        mismatch = observation.bound.worst_output(observation.run.outputs, downstream(graph, source.writes))
-        finding = replace(finding, repeats=tuple(other.source for other in others), mismatch=mismatch)
-        yield Suspect(finding, faults, [case.marking(fault.marks)], [loss.nodes])
+        repeats = {other.source for other in others}
+        # One cluster of nodes can span many blocks, as when a residual stream has to stay in fp32.
+        if own_errors.get(source.name) == np.inf:
+            like = case.sites.with_their_like([source.name]) - {source.name} - sources
+            repeats |= {name for name in like if own_errors.get(name) == np.inf}
+        mismatch = observation.criterion.worst_output(
+            observation.run.outputs, downstream(graph, source.writes)
+        )
+        finding = replace(finding, repeats=graph.in_order(repeats), mismatch=mismatch)
+        yield Suspect(
+            finding, faults, [case.marking(fault.marks)], [loss.nodes, *[path] * (len(path) > _LONGEST_PATH)]
+        )
 
 
 def _miscompiled(case: Case, deviation: Deviation, seen: Literal["always", "marked", "unmarked"]) -> Finding:
@@ -188,6 +226,7 @@ def _miscompiled(case: Case, deviation: Deviation, seen: Literal["always", "mark
 
 def _explain(deviation: Deviation) -> str:
     name, actual, expected = repr(deviation.tensor), deviation.actual, deviation.expected
+    name += f", in {deviation.part}," if deviation.part else ""
     if deviation.cause == "wrong_shape":
         return f"{name} has shape {list(actual.shape)} instead of {list(expected.shape)}."
     if deviation.cause == "wrong_type":

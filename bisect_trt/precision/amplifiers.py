@@ -5,11 +5,10 @@ from functools import partial
 
 from bisect_trt.backends.emulator import emulate
 from bisect_trt.backends.reference import ReferenceFailure
-from bisect_trt.case.bound import OUTPUT_BOUND
 from bisect_trt.case.case import Case
+from bisect_trt.case.choices import loses_whole_numbers
 from bisect_trt.case.emulated import EmulatedRun
-from bisect_trt.case.ties import loses_whole_numbers
-from bisect_trt.compare import distance
+from bisect_trt.compare import OUTPUT_BOUND, distance
 from bisect_trt.graph.arrays import rounded
 from bisect_trt.graph.model import FLOAT, Graph, Node
 from bisect_trt.graph.ops import MOVES, STEPS, is_random

@@ -10,7 +10,7 @@ from bisect_trt.compare import MASK_SIZE, as_numbers, magnitudes, rms
 from bisect_trt.graph.cut import downstream
 from bisect_trt.graph.formats import FP32, Format
 from bisect_trt.graph.model import Node
-from bisect_trt.graph.ops import SUMS, shape_operands
+from bisect_trt.graph.ops import RESHAPES, SUMS, shape_operands
 from bisect_trt.result import Cause
 from bisect_trt.tensors.dtypes import is_float
 from bisect_trt.tensors.spec import Array
@@ -50,12 +50,18 @@ def name_loss(
     def loss(cause: Cause, source: Node, explanation: str) -> Loss:
         return Loss(cause, source.name, symptom_of(source).name, explanation, tuple(names))
 
+    # Overflow goes first: a small epsilon is in every norm, and seldom what ruins it.
+    for node in nodes:
+        for label, array in _values(case, node):
+            if explanation := _overflow(label, array, held):
+                return loss("overflow", node, explanation)
     for node in nodes:
         is_ruinous = own_errors.get(symptom_of(node).name) == np.inf
         for label, array in _values(case, node):
-            if found := _out_of_range(label, array, held, is_ruinous):
-                return loss(found[0], node, found[1])
-    source = nodes[0]
+            if explanation := _underflow(label, array, held, is_ruinous):
+                return loss("underflow", node, explanation)
+    # A node that only moves values loses none, though they may be rounded on their way into it.
+    source = next((node for node in nodes if node.op not in RESHAPES - {"Cast"}), nodes[0])
     symptom = symptom_of(source)
     operands = [array for label, array in _values(case, symptom) if label != "Its result"]
     results = [array for label, array in _values(case, symptom) if label == "Its result"]
@@ -67,6 +73,13 @@ def name_loss(
             text = f"Values of about {number(large)} cancel to {number(small)} in {symptom.op}, and {gap}."
             return loss("cancellation", source, text)
     largest = max((magnitudes(array)[1] for array in operands or results), default=0)
+    # The digits go where the values first get that large, as when an offset is added.
+    sources = (
+        node
+        for node in nodes
+        if _largest_result(case, node) >= largest / _CANCELLED and node.op not in RESHAPES - {"Cast"}
+    )
+    source = next((node for node in sources if symptom_of(node) is symptom), source)
     gap = f"where {held.name} values are {number(held.spacing(largest))} apart"
     return loss("rounding", source, f"{symptom.op} reads values that reach {number(largest)}, {gap}.")
 
@@ -78,7 +91,13 @@ def built_up(case: Case, names: Collection[str], own_errors: Mapping[str, float]
     held = case.target.format
     name = "TF32" if held is FP32 and case.target.settings.tf32 else held.name
     text = f"No one node loses much, but rounding in {name} adds up past the bound."
-    return Loss("rounding", node, node, text, nodes)
+    return Loss("accumulation", node, node, text, nodes)
+
+
+def _largest_result(case: Case, node: Node) -> float:
+    return max(
+        (magnitudes(array)[1] for label, array in _values(case, node) if label == "Its result"), default=0
+    )
 
 
 def _values(case: Case, node: Node) -> Iterator[tuple[str, Array]]:
@@ -100,24 +119,26 @@ def _values(case: Case, node: Node) -> Iterator[tuple[str, Array]]:
             yield label, array
 
 
-def _out_of_range(label: str, array: Array, held: Format, is_ruinous: bool) -> tuple[Cause, str] | None:
-    smallest, largest = magnitudes(array)
-    values = as_numbers(array)
-    if largest > held.largest:
-        extreme = largest if (values == largest).any() else -largest
-        verb = "is" if array.size == 1 else "holds" if largest >= MASK_SIZE else "reaches"
-        return "overflow", f"{label} {verb} {number(extreme, 2)}; {held.name} ends at {number(held.largest)}."
+def _overflow(label: str, array: Array, held: Format) -> str | None:
+    if (largest := magnitudes(array)[1]) <= held.largest:
+        return None
+    extreme = largest if (as_numbers(array) == largest).any() else -largest
+    verb = "is" if array.size == 1 else "holds" if largest >= MASK_SIZE else "reaches"
+    return f"{label} {verb} {number(extreme, 2)}; {held.name} ends at {number(held.largest)}."
+
+
+def _underflow(label: str, array: Array, held: Format, is_ruinous: bool) -> str | None:
+    values, smallest = as_numbers(array), magnitudes(array)[0]
     sizes = np.abs(values[values != 0])
     # A few tiny elements are usual. They are the cause only if a 0 in their place gives inf or NaN.
     mostly_tiny = sizes.size and np.mean(sizes < held.smallest_normal / _FEW_DIGITS) > _MANY
-    if mostly_tiny or (is_ruinous and 0 < smallest < held.smallest / 2):
-        verb = "is" if array.size == 1 else "falls to"
-        if smallest < held.smallest / 2:
-            limit = f"{held.name} rounds anything under {number(held.smallest / 2, 2)} to 0"
-        else:
-            limit = f"{held.name} loses digits under {number(held.smallest_normal, 2)}"
-        return "underflow", f"{label} {verb} {number(smallest, 2)}; {limit}."
-    return None
+    if not (mostly_tiny or (is_ruinous and 0 < smallest < held.smallest / 2)):
+        return None
+    if smallest < held.smallest / 2:
+        limit = f"{held.name} rounds anything under {number(held.smallest / 2, 2)} to 0"
+    else:
+        limit = f"{held.name} loses digits under {number(held.smallest_normal, 2)}"
+    return f"{label} {'is' if array.size == 1 else 'falls to'} {number(smallest, 2)}; {limit}."
 
 
 def first_nonfinite(case: Case) -> Loss | None:

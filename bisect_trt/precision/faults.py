@@ -1,12 +1,13 @@
 """Finds the nodes at which a format loses what the outputs need, from those that have to stay in fp32."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from bisect_trt.grouping import grouped
 from bisect_trt.judge.observation import Observation
+from bisect_trt.parallel import Stopped
 from bisect_trt.precision.causes import Loss, built_up, name_loss
 from bisect_trt.precision.neighbourhoods import connected, with_followers
 from bisect_trt.precision.search import Fp32Search
@@ -25,28 +26,23 @@ def precision_faults(observation: Observation, state: RunState) -> PrecisionFaul
 
     def found() -> PrecisionFaults | None:
         actual, emulated = observation.damage, observation.emulated_damage
-        search = partial(Fp32Search, observation.case, observation.emulated, observation.bound)
-        if observation.is_excused:
-            return None
         if ((actual > 1) & (emulated > 1)).any():
-            return find_precision_faults(search(np.where(actual > 1, emulated, 0), state))
+            search = Fp32Search(observation, np.where(actual > 1, emulated, 0), state)
         # Only the engine shows this damage, so it is asked which nodes cure it, where there is one to ask.
-        if (actual > 1).any() and not observation.is_miscompiled:
-            return find_precision_faults(search(actual, state, on_engine=state.engine.can.build))
-        return None
+        elif (actual > 1).any() and not observation.is_miscompiled:
+            search = Fp32Search(observation, actual, state, asks_engine=state.engine.can.build)
+        else:
+            return None
+        return PrecisionFaults(_losses(search), search)
 
     return state.cache.answer(("precision faults", observation), found)
 
 
-def find_precision_faults(search: Fp32Search) -> PrecisionFaults | None:
-    """None means that no one node is at fault."""
+def _losses(search: Fp32Search) -> list[Loss]:
+    """Damage is never without a cause. Where no node amplifies the error, it has built up."""
     case, own_errors, amplifiers = search.case, search.own_errors, search.amplifiers
-    is_certain = bool(own_errors) and search.is_certain
     # Before `nearby`, which may be stopped and still has an answer.
-    leaps_left = search.leaps_left if is_certain or amplifiers else []
-    if not (is_certain or (amplifiers and search.nearby)):
-        return None
-    graph, needed = case.graph, search.nearby
+    graph, leaps_left, needed = case.graph, search.leaps_left, search.nearby
     clusters = [(nodes, with_followers(case, nodes)) for nodes in connected(graph, needed)]
     clusters = [(nodes, reach) for nodes, reach in clusters if not amplifiers.isdisjoint(reach)]
     named = {name for _, reach in clusters for name in reach}
@@ -54,8 +50,17 @@ def find_precision_faults(search: Fp32Search) -> PrecisionFaults | None:
     if not (clusters or needed) and np.isinf(search.damage).any():
         clusters = [((name,), (name,)) for name in graph.in_order(amplifiers)[:1]]
     losses = _harmful([name_loss(case, *cluster, own_errors) for cluster in clusters], search)
+    if not (search.is_cured_nearby or leaps_left):
+        # Only the cure can tell which of these nodes matter.
+        with suppress(Stopped):
+            if cure := search.cure:
+                needed, losses = cure.nodes, [loss for loss in losses if loss.source in cure.nodes]
     losses.sort(key=lambda loss: graph.position[loss.source])
-    return PrecisionFaults(losses or [built_up(case, needed or search.seeds, own_errors)], search)
+    if losses:
+        return losses
+    return [
+        built_up(case, search.most_needed(needed) if needed else search.seeds or case.node_names, own_errors)
+    ]
 
 
 def _harmful(losses: list[Loss], search: Fp32Search) -> list[Loss]:

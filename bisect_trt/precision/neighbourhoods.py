@@ -1,18 +1,30 @@
 """Sets of nodes to keep in fp32 around those that amplify error."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from bisect_trt.case.bound import OUTPUT_BOUND
 from bisect_trt.case.case import Case
 from bisect_trt.case.emulated import EmulatedRun
-from bisect_trt.graph.cut import children, parents, rings
-from bisect_trt.graph.model import LOW_TYPES, Graph, Node
-from bisect_trt.graph.ops import MOVES
+from bisect_trt.compare import MASK_SIZE, OUTPUT_BOUND
+from bisect_trt.graph.cut import adjacent, children, parents, rings
+from bisect_trt.graph.model import Graph, Node
+from bisect_trt.graph.ops import MEASURES, MOVES, PRODUCTS
 
 # How far from an amplifier the value may have been lost. Any further, and it is error building up.
 REACH = 4
+# Other inputs may give values a few times as large, and so squares this many times as large.
+_ROOM = 32
+_AS_LARGE = MOVES | {
+    "Add",
+    "AveragePool",
+    "Cast",
+    "GlobalAveragePool",
+    "ReduceMean",
+    "ReduceSum",
+    "Sub",
+    "Sum",
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +34,8 @@ class Neighbourhood:
 
 
 def neighbourhoods(case: Case, emulated: EmulatedRun, seeds: set[str]) -> Iterator[Neighbourhood]:
-    """Ever wider sets of nodes to keep, and at last all of them."""
-    graph, low = case.graph, _low_nodes(case)
+    """Ever wider sets of nodes to keep, each with their like, and at last all of them."""
+    graph, low = case.graph, case.low_nodes
     too_large = {name for name, row in emulated.rows.items() if row.max_abs > case.target.format.largest}
 
     def across_overflow(graph: Graph, node: Node) -> list[Node]:
@@ -38,7 +50,9 @@ def neighbourhoods(case: Case, emulated: EmulatedRun, seeds: set[str]) -> Iterat
     near, rim = set(seeds), set(seeds)
     for radius in count():
         if radius <= REACH or radius.bit_count() == 1:
-            yield Neighbourhood(radius, _reached(graph, near, across_overflow) & low)
+            yield Neighbourhood(
+                radius, case.sites.with_their_like(_reached(graph, near, across_overflow) & low) & low
+            )
         touching = {other.name for name in rim for other in adjacent(graph, graph.node(name))}
         rim = _reached(graph, touching - near, past_exact) - near
         if not rim:
@@ -66,19 +80,9 @@ def able_to_harm(
     return _reached(graph, (graph.producer[name].name for name in outputs if name in graph.producer), sources)
 
 
-def _low_nodes(case: Case) -> set[str]:
-    typed = case.typed
-    nodes = (node for node in typed.nodes if node.name in case.graph.position)
-    return {
-        node.name
-        for node in nodes
-        if any(typed.dtype(name) in LOW_TYPES for name in (*node.reads, *node.writes))
-    }
-
-
 def with_followers(case: Case, nodes: tuple[str, ...]) -> tuple[str, ...]:
     """An error can grow in a node that is in fp32 already."""
-    low = _low_nodes(case)
+    low = case.low_nodes
     followers = _reached(
         case.graph, nodes, lambda graph, node: [n for n in children(graph, node) if n.name not in low]
     )
@@ -89,8 +93,27 @@ def _reached(graph: Graph, start: Iterable[str], step: Callable[[Graph, Node], l
     return {name for ring in rings(graph, start, step) for name in ring}
 
 
-def adjacent(graph: Graph, node: Node) -> list[Node]:
-    return parents(graph, node) + children(graph, node)
+def with_room(case: Case, emulated: EmulatedRun, nodes: Collection[str]) -> tuple[str, ...]:
+    """A large value stays in fp32 until a node has shrunk it, unless that node is a costly one.
+
+    A sum or a mean does not count as shrinking it, since for other inputs all of its terms may be large.
+    """
+    graph, low, largest = case.graph, case.low_nodes, case.target.format.largest
+    kept, cramped = set(nodes), set[str]()
+
+    def is_cramped(node: Node, name: str) -> bool:
+        size = emulated.rows[name].max_abs if name in emulated.rows else 0
+        inherits = node.op in _AS_LARGE and not cramped.isdisjoint(node.reads)
+        return size < MASK_SIZE and (inherits or size > largest / _ROOM)
+
+    while True:
+        for node in map(graph.node, graph.in_order(kept)):
+            cramped.update([name for name in node.writes if is_cramped(node, name)])
+        readers = (node for name in cramped for node in graph.consumers.get(name, ()))
+        cheap = {node.name for node in readers if node.op not in PRODUCTS | MEASURES}
+        if not (added := (case.sites.with_their_like(cheap & low) & low) - kept):
+            return graph.in_order(kept)
+        kept |= added
 
 
 def connected(graph: Graph, nodes: tuple[str, ...]) -> Iterator[tuple[str, ...]]:

@@ -1,15 +1,18 @@
 """From a suspect to a finding with a verified reproducer."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from bisect_trt.graph.cut import ancestors
-from bisect_trt.graph.model import Node
+from bisect_trt.graph.model import Graph, Node
 from bisect_trt.judge.faults import Evidence
-from bisect_trt.locate.suspects import Suspect
+from bisect_trt.judge.judge import Deviation
+from bisect_trt.locate.suspects import Suspect, likeliest
 from bisect_trt.parallel import Stopped, in_background
 from bisect_trt.reduce.experiments import Experiments, experiment
+from bisect_trt.reduce.repeats import find_repeats
 from bisect_trt.reduce.reproducer import AnonymizedBuild, make_reproducer
 from bisect_trt.reduce.search import Search
 from bisect_trt.reduce.shrink import settle, shrink, start
@@ -18,25 +21,31 @@ from bisect_trt.result import Finding
 from bisect_trt.state import RunState
 
 
+@dataclass(frozen=True)
+class Explained:
+    """A finding that lacks only its verification."""
+
+    finding: Finding
+
+
 def minimize(suspect: Suspect, state: RunState) -> Finding:
     """If the run is stopped, the reproducer is the best so far, and not verified."""
     state.progress.begin("reduce")
     state.engine.warm_up(suspect.wholes[0].target.settings)
     if not (search := search_for(suspect, state)):
         return suspect.finding
-    verification, experiments = Verification(), None
+    finding, verification, experiments = suspect.finding, Verification(), None
     with suppress(Stopped):
-        verification, experiments = _conclude(suspect, search)
+        finding, verification, experiments = _conclude(suspect, search)
     while search.steps and not (verification.evidence or search.steps[-1].evidence):
         search.steps.pop()
     if not search.steps or not (evidence := verification.evidence or search.steps[-1].evidence):
         return suspect.finding
-    finding = _placed(suspect, search, evidence, experiments or Experiments())
+    finding = finding if experiments else _placed(suspect, search, evidence, Experiments())
     public = AnonymizedBuild(search.best, state.options.anonymize)
     return replace(
         finding,
         verified=verification.failures > 0,
-        hidden_by=experiments.hiding if experiments else (),
         intermittent=verification.is_race or verification.failures < verification.runs,
         reproducer=make_reproducer(search, public, finding.node, evidence, verification, experiments),
     )
@@ -54,33 +63,57 @@ def search_for(suspect: Suspect, state: RunState) -> Search | None:
     return None
 
 
-def _conclude(suspect: Suspect, search: Search) -> tuple[Verification, Experiments]:
-    state, reduced, verdict = search.state, search.best, suspect.finding.verdict
+def _conclude(suspect: Suspect, search: Search) -> tuple[Finding, Verification, Experiments]:
+    state, reduced = search.state, search.best
     state.progress.begin("verify")
-    # Nearly always the first verification holds, so these need not wait for it.
-    experiments = in_background(partial(experiment, reduced, verdict, 1, state))
+    # Nearly always the first verification holds, so this need not wait for it.
+    explained = in_background(partial(_explain, suspect, search.copy()))
     verification = settle(search, verify(search), partial(start, search, suspect.wholes, suspect.hints))
-    if state.options.anonymize:
-        verification = verify(search, partial(AnonymizedBuild(search.best, True).trial, search))
-    if search.best is reduced and search.attempts == 1:
-        return verification, experiments.result()
-    return verification, experiment(search.best, verdict, search.attempts, state)
+    if (public := AnonymizedBuild(search.best, state.options.anonymize)).is_changed:
+        verification = verify(search, partial(public.trial, search))
+    has_held = search.best is reduced and search.attempts == 1
+    finding, experiments = explained.result() if has_held else _explain(suspect, search)
+    return finding, verification, experiments
 
 
-def _placed(suspect: Suspect, search: Search, evidence: Evidence, experiments: Experiments) -> Finding:
+def _explain(suspect: Suspect, search: Search) -> tuple[Finding, Experiments]:
+    """What the fault depends on, which node is to blame, and where else it is."""
+    experiments = experiment(search.best, suspect.finding.verdict, search.attempts, search.state)
+    evidence = search.steps[-1].evidence or search.trial(search.best)
+    finding = replace(_placed(suspect, search, evidence, experiments), hidden_by=experiments.hiding)
+    if finding.verdict != "precision":
+        sites = find_repeats(search, suspect.wholes[0], finding.node)
+        finding = with_sites(finding, sites, suspect.wholes[0].graph)
+        search.state.emit(Explained(finding))
+    return finding, experiments
+
+
+def with_sites(finding: Finding, sites: Iterable[Mapping[str, str]], graph: Graph) -> Finding:
+    """Each site gives its nodes by the finding's own."""
+    own = {finding.node, *finding.nodes}
+    added = ({name: twin for name, twin in site.items() if name in own} for site in sites)
+    by_node = {
+        site[finding.node]: site for site in (*finding.sites, *added) if site[finding.node] != finding.node
+    }
+    repeats = graph.in_order({*finding.repeats, *by_node} & graph.position.keys())
+    earlier = tuple(name for name in finding.repeats if name not in graph.position)
+    return replace(finding, repeats=earlier + repeats, sites=tuple(by_node.values()))
+
+
+def _placed(suspect: Suspect, search: Search, evidence: Evidence | None, experiments: Experiments) -> Finding:
     finding = replace(suspect.finding, nodes=search.best.node_names)
     if suspect.is_located:
         return finding
-    node = _blame(search, evidence, experiments, finding)
-    symptom = search.best.graph.producer[evidence.deviation.tensor] if evidence.deviation else node
+    deviation = evidence.deviation if evidence else None
+    node = _blame(search, deviation, experiments, finding)
+    symptom = search.best.graph.producer[deviation.tensor] if deviation else node
     return replace(finding, node=node.name, op_type=node.op, tensor=node.writes[0], symptom=symptom.name)
 
 
-def _blame(search: Search, evidence: Evidence, experiments: Experiments, finding: Finding) -> Node:
+def _blame(search: Search, deviation: Deviation | None, experiments: Experiments, finding: Finding) -> Node:
     """The first node of the reproducer that leads to the fault and was not seen to be right."""
-    graph = search.best.graph
-    if not evidence.deviation:
-        is_named = finding.node in search.fault.near and finding.node in graph.position
-        return graph.node(finding.node) if is_named and len(search.fault.near) == 1 else graph.nodes[0]
-    right = {*experiments.cleared, *graph.outputs}
-    return ancestors(graph, [evidence.deviation.tensor], stop=right)[0]
+    case, graph = search.best, search.best.graph
+    if not deviation:
+        is_named = search.fault.near == (finding.node,) and finding.node in graph.position
+        return graph.node(finding.node) if is_named else likeliest(case, graph.nodes)
+    return likeliest(case, ancestors(graph, [deviation.tensor], stop={*experiments.cleared, *graph.outputs}))

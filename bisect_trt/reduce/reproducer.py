@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from bisect_trt.backends.engine import Build
-from bisect_trt.case.bound import OUTPUT_BOUND, tolerance_for
 from bisect_trt.case.case import Case
 from bisect_trt.case.emulated import emulated_outputs
-from bisect_trt.compare import as_numbers, describe
+from bisect_trt.case.tolerance import tolerance_for
+from bisect_trt.compare import OUTPUT_BOUND, as_numbers, describe
 from bisect_trt.graph.anonymize import anonymous_names, renamed
 from bisect_trt.graph.arrays import as_type
-from bisect_trt.graph.export import to_model
-from bisect_trt.graph.model import LOW_TYPES, all_nodes
+from bisect_trt.graph.bare import bare
+from bisect_trt.graph.export import to_model, to_skeleton
+from bisect_trt.graph.model import LOW_TYPES
 from bisect_trt.judge.allowance import MARGIN
 from bisect_trt.judge.faults import Evidence
 from bisect_trt.judge.judge import Deviation
@@ -31,18 +32,19 @@ _ROOM = 2.5
 
 
 class AnonymizedBuild:
-    """A case's build under the names that upstream sees."""
+    """A case's build as upstream sees it: bare, and on request under other names."""
 
     def __init__(self, case: Case, anonymize: bool) -> None:
-        self.case, self.is_anonymous, self.build = case, anonymize, case.build
-        self._nodes, self._tensors = anonymous_names(self.build.graph) if anonymize else ({}, {})
-        if anonymize:
-            graph = renamed(self.build.graph, self._nodes, self._tensors)
-            # Inlined functions leave their domains behind, and those are named after their authors.
-            domains = {"", *(node.domain for node in all_nodes(graph.nodes))}
-            graph = replace(graph, opsets={key: at for key, at in graph.opsets.items() if key in domains})
-            feeds = {self.tensor(name): array for name, array in self.build.feeds.items()}
-            self.build = Build(graph, feeds, self.build.settings, tuple(map(self.node, self.build.keep_fp32)))
+        self.case, self.is_anonymous, own = case, anonymize, case.build
+        self._nodes, self._tensors = anonymous_names(own.graph) if anonymize else ({}, {})
+        graph = renamed(bare(own.graph), self._nodes, self._tensors) if anonymize else bare(own.graph)
+        feeds = {self.tensor(name): array for name, array in own.feeds.items()}
+        self.build = Build(graph, feeds, own.settings, tuple(map(self.node, own.keep_fp32)))
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether an engine would get another model than the search gave it."""
+        return bool(to_skeleton(self.build.graph)[0] != to_skeleton(self.case.build.graph)[0])
 
     def node(self, name: str) -> str:
         return self._nodes.get(name, _UNNAMED) if self.is_anonymous else name

@@ -1,5 +1,6 @@
 """The state of one reduction: the fault, the best candidate so far, and the way there."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -39,6 +40,8 @@ class Search:
     def __init__(self, state: RunState, fault: Fault) -> None:
         self.state, self.fault = state, fault
         self.steps: list[Step] = []
+        # Of the whole model. A cut also makes constants of what was computed from the inputs.
+        self.from_model: set[str] = set()
         # For a fault that comes and goes: how often to try each candidate, and whether in new processes.
         self.attempts, self.fresh = 1, False
         self._fault_digest = hashlib.sha256(repr(fault).encode()).hexdigest()
@@ -46,6 +49,12 @@ class Search:
     @property
     def best(self) -> Case:
         return self.steps[-1].case
+
+    def copy(self) -> "Search":
+        """As it stands now, whatever becomes of this one."""
+        other = copy.copy(self)
+        other.steps = list(self.steps)
+        return other
 
     def trial(self, case: Case, fresh: bool = False) -> Evidence | None:
         execute = self.fault.needs_execution
@@ -62,7 +71,7 @@ class Search:
         def test(item: Item) -> tuple[Case, Evidence | None] | None:
             try:
                 made = make(item)
-                return self._probe(case) if made and (case := self.fault.prepared(made)) else None
+                return self.probe(case) if made and (case := self.fault.prepared(made)) else None
             except ReferenceFailure:
                 return None
 
@@ -86,7 +95,9 @@ class Search:
         """Drop as many items as can go. `make` builds the candidate that keeps the given ones."""
         sweep(items, lambda candidates: self.adopt_first(label, candidates, make))
 
-    def _probe(self, case: Case) -> tuple[Case, Evidence | None] | None:
+    def probe(self, case: Case) -> tuple[Case, Evidence | None] | None:
+        """None unless it shows the fault. An outcome that an earlier run saved comes with no evidence."""
+
         def evidence() -> Evidence | None:
             return next(filter(None, (self.trial(case, self.fresh) for _ in range(self.attempts))), None)
 
@@ -97,7 +108,7 @@ class Search:
 
 def rebuilt(case: Case, graph: Graph, feeds: Tensors) -> Case | None:
     """A candidate whose values are not those of `case`. None unless it is valid ONNX."""
-    candidate = Case.of(graph, feeds, case.target)
+    candidate = replace(Case.of(graph, feeds, case.target), marked=case.marked)
     try:
         onnx.checker.check_model(to_skeleton(candidate.build.graph)[0], full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):

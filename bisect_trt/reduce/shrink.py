@@ -5,7 +5,15 @@ from collections.abc import Callable, Collection, Sequence
 from bisect_trt.case.case import Case
 from bisect_trt.races import MOST_ATTEMPTS, attempts_for
 from bisect_trt.reduce.passes.dimensions import shrink_dimensions
-from bisect_trt.reduce.passes.nodes import drop_nodes, drop_outputs, drop_readers, guesses, with_nodes
+from bisect_trt.reduce.passes.nodes import (
+    WINDOW,
+    drop_nodes,
+    drop_outputs,
+    drop_readers,
+    guesses,
+    windows,
+    with_nodes,
+)
 from bisect_trt.reduce.passes.rewire import bypass_nodes, drop_operands
 from bisect_trt.reduce.passes.values import replace_values
 from bisect_trt.reduce.search import Search
@@ -20,15 +28,24 @@ _STRUCTURE: list[Callable[[Search], None]] = [
 ]
 # Made-up values are spread evenly, so they survive the shrinking of axes better than real ones.
 _CONTENT: list[Callable[[Search], None]] = [replace_values, shrink_dimensions]
+# A smaller model is cheap enough to build that all guesses can be tried at once.
+_LARGE_MODEL = 4 * WINDOW
 
 
 def start(search: Search, wholes: Sequence[Case], hints: Sequence[Collection[str]] = ()) -> bool:
     """Find a first candidate: a guess if one shows the fault, or else all of one of `wholes`."""
-    fault = search.fault
-    near = [*hints, *guesses(wholes[0].graph, (*fault.nodes, *fault.near))]
-    places = [(whole, nodes) for whole in wholes for nodes in (*sorted(near, key=len), whole.node_names)]
-    if search.adopt_first("guess", places, lambda place: with_nodes(place[0], fault, place[1])):
-        return True
+    fault, search.from_model = search.fault, wholes[0].reference.from_model
+    near = sorted([*hints, *guesses(wholes[0].graph, (*fault.nodes, *fault.near))], key=len)
+    small, large = (
+        [nodes for nodes in near if (len(nodes) <= WINDOW) == is_small] for is_small in (True, False)
+    )
+    # Large builds are what cost, so none starts before the small ones have failed. A fault that is not
+    # located may be anywhere, and is likelier to fit in a window than to need all that lies behind it.
+    stages: list[Sequence[Collection[str]]] = [small, [] if fault.nodes else windows(wholes[0]), [*large, ()]]
+    for stage in stages if len(wholes[0].graph.nodes) > _LARGE_MODEL else [[*near, ()]]:
+        places = [(whole, nodes or whole.node_names) for whole in wholes for nodes in stage]
+        if search.adopt_first("guess", places, lambda place: with_nodes(place[0], fault, place[1])):
+            return True
     # The fault was seen in one of these, so it comes and goes, or needs the model's own inputs and outputs.
     search.attempts = MOST_ATTEMPTS if search.state.engine.can.miscompile and not search.fresh else 1
     return bool(search.adopt_first("guess", wholes, lambda whole: whole))

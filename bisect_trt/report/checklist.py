@@ -65,14 +65,14 @@ def _items(outcome: Result | BisectError) -> Iterator[tuple[str, str]]:
         return
     setup = f" in {outcome.precision} {wording.where(outcome)}"
     setup += ", stopped early: " if outcome.stopped else ": "
-    by_heading = grouped(outcome.findings, lambda finding: _heading(outcome, finding))
+    by_heading = grouped(outcome.faults, lambda finding: _heading(outcome, finding))
     for heading, (first, *others) in by_heading.items():
         more = f"; {count(len(others), 'more finding')} of this class" if others else ""
         yield heading, setup + _describe(outcome, first) + more
     if outcome.verdict == "healthy":
         worst = max((output.error for output in outcome.outputs), default=0)
         yield _PASSING, f"{setup}relative error {number(worst, 2)}"
-    elif not outcome.findings:
+    elif not outcome.faults:
         yield _NOT_RUN, setup + (_message(outcome.fallback) if outcome.fallback else "no answer")
 
 

@@ -47,12 +47,7 @@ def trtexec_command(result: Result, reproducer: Reproducer) -> str:
     settings = result.settings
     words = ["tensorrt_rtx" if is_rtx(result) else "trtexec", f"--onnx={layout.MODEL_FILE}"]
     words += _trtexec_typing(result, reproducer.keep_fp32)
-    if not settings.tf32:
-        words += ["--noTF32"]
-    if settings.optimization_level is not None:
-        words += [f"--builderOptimizationLevel={settings.optimization_level}"]
-    if settings.workspace_mib is not None:
-        words += [f"--memPoolSize=workspace:{settings.workspace_mib}"]
+    words += _trtexec_builder(settings)
     words += [f"--staticPlugins={file}" for file in plugin_files(settings)]
     if reproducer.inputs:
         words += [f"--loadInputs={_raw_files('input', reproducer.inputs)}"]
@@ -77,6 +72,8 @@ def autocast_command(result: Result) -> str:
     if (
         not (file and cure and cure.keep_fp32)
         or cure.mark_outputs
+        or cure.rewritten
+        or cure.settings
         or result.precision not in ("fp16", "bf16")
     ):
         return ""
@@ -91,7 +88,7 @@ def trtexec_cure_options(result: Result, folder: Path = Path()) -> str:
     if not result.cure:
         return ""
     words = [f"--onnx={folder / layout.FIXED_FILE}", *_trtexec_typing(result, result.cure.keep_fp32)]
-    return shlex.join(words if result.settings.tf32 else [*words, "--noTF32"])
+    return shlex.join(words + _trtexec_builder(result.cure.settings or result.settings))
 
 
 def is_rtx(result: Result) -> bool:
@@ -175,6 +172,15 @@ def _trtexec_typing(result: Result, keep_fp32: Iterable[str]) -> list[str]:
             f"--layerPrecisions={layers}",
             f"--layerOutputTypes={layers}",
         ]
+    return words
+
+
+def _trtexec_builder(settings: Settings) -> list[str]:
+    words = [] if settings.tf32 else ["--noTF32"]
+    if settings.optimization_level is not None:
+        words += [f"--builderOptimizationLevel={settings.optimization_level}"]
+    if settings.workspace_mib is not None:
+        words += [f"--memPoolSize=workspace:{settings.workspace_mib}"]
     return words
 
 

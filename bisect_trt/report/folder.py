@@ -3,7 +3,7 @@
 import errno
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,7 +13,8 @@ from bisect_trt.report.bundle import write_bundle
 from bisect_trt.report.model_file import read_model, write_model
 from bisect_trt.report.plain import from_plain
 from bisect_trt.report.record import add_tensors, read_record, result_json, tensors_json
-from bisect_trt.report.replace import own_files, replacing_result
+from bisect_trt.report.replace import own_files, refuse_losing, replacing_result
+from bisect_trt.report.set_aside import set_aside, source_record
 from bisect_trt.result import Result
 from bisect_trt.tensors.feeds import load_observed
 from bisect_trt.tensors.refusal import located, refused_as
@@ -41,16 +42,26 @@ def check_folder(folder: Path, inputs: Iterable[str | os.PathLike[str]] = ()) ->
             raise InputError(f"{str(nearest)!r} is not a folder; choose another output folder")
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as trial:
             trial.write(b"\0")
-        doomed = [path.resolve() for path in own_files(folder)] if nearest == folder else []
-        for source in inputs:
-            if any(Path(source).resolve() in (path, path.parent) for path in doomed):
-                raise InputError(
-                    f"{str(source)!r} is part of the result that this run would replace; "
-                    "choose another output folder"
-                )
+        refuse_losing(own_files(folder) if nearest == folder else [], inputs)
 
 
 def save_result(result: Result, folder: Path) -> Path:
+    with _writing_to(folder), replacing_result(folder) as staging:
+        _write_result(result, staging)
+    return folder
+
+
+def save_run(
+    result: Result, folder: Path, model: Path, inputs: Collection[Path], keep_other: bool
+) -> Path | None:
+    """Saves the result of the file `model`. Returns where another model's went, if one had to be kept."""
+    with _writing_to(folder), replacing_result(folder) as staging:
+        _write_result(result, staging)
+        (staging / layout.SOURCE_FILE).write_bytes(source_record(model, folder))
+        return set_aside(folder, model, inputs) if keep_other else None
+
+
+def _write_result(result: Result, staging: Path) -> None:
     from bisect_trt.report.html import render_report  # Here, since the report asks where the files are.
 
     texts = {
@@ -58,14 +69,12 @@ def save_result(result: Result, folder: Path) -> Path:
         layout.TENSORS_FILE: tensors_json(result),
         layout.REPORT_FILE: render_report(result),
     }
-    with _writing_to(folder), replacing_result(folder) as staging:
-        for name, text in texts.items():
-            (staging / name).write_bytes(text.encode(errors="backslashreplace"))
-        for index, finding in enumerate(result.findings):
-            write_bundle(result, finding, staging / finding_folder(result, index), has_zip(result, index))
-        if result.cure:
-            write_model(result.cure.model, staging / layout.FIXED_FILE)
-    return folder
+    for name, text in texts.items():
+        (staging / name).write_bytes(text.encode(errors="backslashreplace"))
+    for index, finding in enumerate(result.findings):
+        write_bundle(result, finding, staging / finding_folder(result, index), has_zip(result, index))
+    if result.cure:
+        write_model(result.cure.model, staging / layout.FIXED_FILE)
 
 
 def save_checklist(text: str, folder: Path) -> None:

@@ -18,6 +18,7 @@ _SYMPTOMS: dict[Cause, str] = {
     "underflow": "underflows",
     "rounding": "loses its value to rounding",
     "cancellation": "loses its value to cancellation",
+    "accumulation": "adds to an error that builds up",
     "wrong_values": "gives wrong values",
     "inf_or_nan": "gives inf or NaN",
     "wrong_shape": "gives the wrong shape",

@@ -8,6 +8,8 @@ TENSORS_FILE = "tensors.json"
 REPORT_FILE = "report.html"
 FIXED_FILE = "fixed.onnx"
 PROBES_FILE = ".probes.jsonl"
+# The path of the model that the command was given.
+SOURCE_FILE = ".model-path"
 # In the folder that holds the results of several models.
 CHECKLIST_FILE = "checklist.md"
 
@@ -21,7 +23,15 @@ ZIP_FILE = "reproducer.zip"
 # Follows a model's file name, for the weights of one that is over 2 GB.
 WEIGHTS_SUFFIX = ".data"
 
-_TOP_FILES = {RESULT_FILE, TENSORS_FILE, REPORT_FILE, FIXED_FILE, FIXED_FILE + WEIGHTS_SUFFIX, CHECKLIST_FILE}
+_TOP_FILES = {
+    RESULT_FILE,
+    TENSORS_FILE,
+    REPORT_FILE,
+    FIXED_FILE,
+    FIXED_FILE + WEIGHTS_SUFFIX,
+    CHECKLIST_FILE,
+    SOURCE_FILE,
+}
 _FINDING_FILES = {
     MODEL_FILE,
     MODEL_FILE + WEIGHTS_SUFFIX,

@@ -5,12 +5,12 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bisect_trt.errors import InputError
-from bisect_trt.report.layout import RESULT_FILE, is_result_file, is_subfolder
+from bisect_trt.report.layout import RESULT_FILE, WEIGHTS_SUFFIX, is_result_file, is_subfolder
 
 # The digest of each file as it was written. Only a file that still matches may be deleted.
 MANIFEST_FILE = ".bisect-trt.json"
@@ -29,6 +29,24 @@ def own_files(folder: Path) -> list[Path]:
             problem = "was changed after bisect-trt wrote it" if digests else "was not written by bisect-trt"
             raise InputError(f"{str(path)!r} {problem}; move it away, or choose another output folder")
     return files
+
+
+def refuse_losing(doomed: Sequence[Path], inputs: Iterable[str | os.PathLike[str]]) -> None:
+    """Raises if a run would read any of the files: by its name, its folder's, or as a model's weights."""
+    files = [path.resolve() for path in doomed]
+    places = {*files, *(file.parent for file in files)}
+    weights = [file for file in files if file.suffix == WEIGHTS_SUFFIX]
+    for source in inputs if files else ():
+        path = Path(source).resolve()
+        if path in places or any(_names_file_beside(path, file) for file in weights):
+            raise InputError(
+                f"{str(source)!r} is part of the result that this run would replace; "
+                "choose another output folder"
+            )
+
+
+def _names_file_beside(model: Path, file: Path) -> bool:
+    return model.parent == file.parent and model.is_file() and file.name.encode() in model.read_bytes()
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A result as a short list of labelled facts, for the terminal, the page and the notebook."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from bisect_trt.report import layout, wording
 from bisect_trt.report.commands import autocast_command, trtexec_cure_options
 from bisect_trt.report.folder import finding_folder, has_zip
 from bisect_trt.report.limits import format_used, largest_first
-from bisect_trt.result import Cure, Finding, Mismatch, OutputRow, Result
+from bisect_trt.result import Cure, Finding, Mismatch, OutputRow, Result, Score
 from bisect_trt.text import count, number, sentence, some
 
 
@@ -37,12 +37,17 @@ PAGE = Room(names=3, rows=8, command=None)
 def summarize(result: Result, folder: Path | None, room: Room) -> list[Fact]:
     """Paths start at `folder`. There are none if the result is not saved."""
     facts = list(_limits_of_run(result))
-    if result.findings:
+    if result.faults:
         facts += finding_facts(result, 0, folder, room)
         facts += _further_findings(result, room)
+        facts += (
+            Fact("Metric", text)
+            for text in _metrics(result, {row.name: row.scores for row in result.outputs}, room)
+        )
     else:
         facts += _outputs(result, room)
         facts += _headroom(result, room)
+        facts += _harmless(result, folder)
     if result.cure:
         facts += _cure(result, result.cure, folder, room)
     facts += [Fact("Note", note) for note in result.notes]
@@ -128,13 +133,39 @@ def _further_findings(result: Result, room: Room) -> Iterator[Fact]:
     yield from _overflow_line("Also", len(further) - room.rows, "more finding")
 
 
+def _harmless(result: Result, folder: Path | None) -> Iterator[Fact]:
+    for index, finding in enumerate(result.findings):
+        bug = f"A bug at {wording.place(finding)} shows only with tensors marked as outputs"
+        text = f"{bug}, and does not affect your engine. You can report it with its reproducer."
+        yield Fact("Aside", text, _file(result, index, folder, layout.ISSUE_FILE))
+
+
+def _metrics(result: Result, scores: Mapping[str, Sequence[Score]], room: Room) -> list[str]:
+    """The user's own, those that are missed first."""
+    own = [(name, score) for name, each in scores.items() for score in each if score.bound is not None]
+    over = f" over {result.samples:,} samples" * (result.samples > 1)
+    shown = sorted(own, key=lambda pair: pair[1].met)[: room.rows]
+    return [f"{name}: {wording.score(score)}{over}" for name, score in shown]
+
+
 def _outputs(result: Result, room: Room) -> Iterator[Fact]:
-    worst_first = sorted(result.outputs, key=lambda output: -output.error)
-    for output in worst_first[: room.rows]:
-        yield Fact("Output", _output_error(result, output))
+    # Only a key-value cache has no metric.
+    ranked = sorted(result.outputs, key=lambda output: (not output.scores, -output.error))
+    for output in ranked[: room.rows]:
+        parts = [_output_error(result, output), *map(wording.score, output.scores)]
+        if result.samples > 1:
+            parts.append(f"sample {output.worst_sample + 1} of {result.samples} is the worst")
+        yield Fact("Output", "; ".join(parts))
         if tolerance := output.tolerance:
             yield Fact("Output", f"Test it with atol={number(tolerance.atol)}, rtol={number(tolerance.rtol)}")
-    yield from _overflow_line("Output", len(worst_first) - room.rows, "more output")
+        elif output.scores and output.scores[0].bound is None:
+            advice = wording.metric_flag(output.name, output.scores[0])
+            yield Fact(
+                "Output",
+                "Any tolerance that it meets would pass nonsense too. Test it with a metric:",
+                advice,
+            )
+    yield from _overflow_line("Output", len(ranked) - room.rows, "more output")
 
 
 def _output_error(result: Result, output: OutputRow) -> str:
@@ -164,12 +195,18 @@ def _headroom(result: Result, room: Room) -> Iterator[Fact]:
 
 def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterator[Fact]:
     changes = []
+    if cure.rewritten:
+        changes.append(f"write {some(cure.rewritten, room.names)} in another way that means the same")
     if cure.keep_fp32:
         names = f" ({', '.join(cure.keep_fp32)})" if len(", ".join(cure.keep_fp32)) <= 40 else ""
         changes.append(f"keep {count(len(cure.keep_fp32), 'node')} in fp32{names}")
     if cure.mark_outputs:
         noun = "an output" if len(cure.mark_outputs) == 1 else "outputs"
         changes.append(f"mark {some(cure.mark_outputs, room.names)} as {noun}")
+    if cure.settings and cure.settings.tf32 != result.settings.tf32:
+        changes.append("turn TF32 off")
+    elif cure.settings:
+        changes.append(f"build at optimization level {cure.settings.optimization_level}")
     change = " and ".join(changes)
     where = " on the emulator" if result.backend == "emulator" else ""
     proof = f"With that, the whole model ran{where} with a relative error of {number(cure.error, 2)}."
@@ -178,6 +215,9 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
         f"{change[:1].upper()}{change[1:]}. {proof}",
         str(folder / layout.FIXED_FILE) if folder else "",
     )
+    yield from (Fact("Cure", text) for text in _metrics(result, cure.scores, room))
+    if cure.latencies:
+        yield Fact("Speed", wording.speed(cure.latencies, result.precision))
     options = {
         "AutoCast": autocast_command(result),
         "trtexec": trtexec_cure_options(result, folder or Path()),
@@ -191,7 +231,7 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
 
 def _next_step(result: Result, folder: Path | None) -> Fact:
     emulated = result.backend == "emulator"
-    if not result.findings:
+    if not result.faults:
         if result.stopped:
             return Fact("Next", "Run again and let it finish.")
         if not result.outputs:
@@ -199,14 +239,18 @@ def _next_step(result: Result, folder: Path | None) -> Fact:
             return Fact("Next", f"None of the model's outputs could be compared. {remedy}.")
         if emulated or result.verdict == "untested":
             return Fact("Next", "Run this on a machine with TensorRT and a GPU to test the engine.")
-        return Fact("Next", "Nothing to fix. If a test fails, give it the tolerance above.")
+        return Fact("Next", "Nothing to fix. If a test fails, give it the tolerance or metric above.")
     if result.backend == "observed":
         if all(wording.is_located(result, finding) for finding in result.findings):
             return Fact(
                 "Next", "For a reproducer and a verified cure, run on the GPU, without saved tensors."
             )
         return Fact("Next", "To locate it, save every tensor, or run on the GPU, without saved tensors.")
-    engine_faults = [index for index, finding in enumerate(result.findings) if finding.verdict != "precision"]
+    engine_faults = [
+        index
+        for index, finding in enumerate(result.findings)
+        if finding.verdict != "precision" and not finding.harmless
+    ]
     if engine_faults:
         return _report_upstream(result, engine_faults[0], folder)
     if not result.cure:

@@ -1,11 +1,13 @@
 """The words for verdicts, findings and reproducers, so that every report says the same."""
 
 import math
+import re
+import shlex
 from collections.abc import Iterator
 
-from bisect_trt.result import Cause, Finding, Mismatch, Reproducer, Result, Verdict
+from bisect_trt.result import Cause, Finding, Latencies, Mismatch, Reproducer, Result, Score, Verdict
 from bisect_trt.settings import TENSORRTS
-from bisect_trt.text import brackets, count, told_apart
+from bisect_trt.text import brackets, count, number, told_apart
 
 VERDICTS: dict[Verdict, str] = {
     "healthy": "Healthy",
@@ -32,8 +34,13 @@ _MEANINGS: dict[Verdict, str] = {
     "untested": "No fault was found, but that does not show that the engine is right.",
 }
 RUNTIMES = {name: product.title for name, product in TENSORRTS.items()}
+_METRICS = {"psnr": "PSNR in dB", "relative": "relative error over all"}
+# A bound tighter than this would fail on the next build.
+_LEAST_LOSS = 1e-4
+# Latencies this close are the same, and from this ratio on people count in times.
+_SAME_SPEED, _TIMES = 0.005, 1.5
 _SEEN = {
-    "marked": "Seen only with tensors marked as outputs, not in the engine as you build it.",
+    "marked": "Seen only with tensors marked as outputs. Your engine may have it too, within rounding.",
     "unmarked": "Marking tensors as outputs hides it, which points to a fusion.",
 }
 _SEEN_IN_SAVED = {"marked": "This tensor is wrong, but no output that was saved shows it."}
@@ -56,6 +63,8 @@ def headline(result: Result) -> str:
 
 
 def meaning(result: Result) -> str:
+    if result.verdict == "precision" and result.findings[0].cause == "accumulation":
+        return f"Rounding in {result.precision} adds up to too much. Any correct engine could do this."
     return _MEANINGS[result.verdict].format(precision=result.precision)
 
 
@@ -85,11 +94,15 @@ def qualifiers(result: Result, finding: Finding) -> Iterator[str]:
         yield "or before it"
     if finding.repeats:
         yield count(len(finding.repeats), "repeat")
-    if finding.seen == "marked":
+    if finding.harmless:
+        yield "which does not affect your engine"
+    elif finding.seen == "marked":
         yield "not in the outputs" if result.backend == "observed" else "only with tensors marked"
 
 
 def visibility(result: Result, finding: Finding) -> str:
+    if finding.harmless:
+        return "Only with tensors marked as outputs. The engine as you build it is shown not to have it."
     return (_SEEN_IN_SAVED if result.backend == "observed" else _SEEN).get(finding.seen, "")
 
 
@@ -101,12 +114,57 @@ def wrong_values(mismatch: Mismatch) -> str:
         actual = f"{mismatch.actual_dtype}{brackets(mismatch.actual_shape)}"
         return f"{mismatch.tensor}: expected {expected}, got {actual}."
     share = f"{mismatch.wrong_elements:,} of {count(math.prod(mismatch.shape), 'element')} wrong"
+    share += f", in {mismatch.part}" if mismatch.part else ""
     if not mismatch.elements:
         return f"{mismatch.tensor}: {share}."
     worst = mismatch.elements[0]
     expected, actual = told_apart(worst.expected, worst.actual)
     index = brackets(worst.index).replace(" ", "") if worst.index else ""
     return f"{mismatch.tensor}{index}: expected {expected}, got {actual} ({share})."
+
+
+def score(found: Score) -> str:
+    """As in "top-1 agreement 95%, which misses 99%"."""
+    top = re.fullmatch(r"top(\d+|k)", found.metric)
+    is_share = bool(top) or found.metric == "agreement"
+
+    def figure(value: float) -> str:
+        return f"{number(100 * value, 4)}%" if is_share else number(value, 5)
+
+    name = f"top-{top[1]} agreement" if top else _METRICS.get(found.metric, found.metric)
+    bound = (
+        "" if found.bound is None else f", which {'meets' if found.met else 'misses'} {figure(found.bound)}"
+    )
+    return f"{name} {figure(found.value)}{bound}"
+
+
+def metric_flag(output: str, found: Score) -> str:
+    """With a bound that leaves room for twice the loss that was seen."""
+    is_error = found.metric == "relative"
+    loss = float(f"{max(2 * (found.value if is_error else 1 - found.value), _LEAST_LOSS):.1g}")
+    return shlex.join(["--metric", f"{output}={found.metric}:{loss if is_error else max(1 - loss, 0):.6g}"])
+
+
+def speed(latencies: Latencies, precision: str) -> str:
+    """As in "3% slower than fp16, 2.1 times as fast as fp32"."""
+
+    def beside(other: float, name: str) -> str:
+        ratio = latencies.cured / other
+        if abs(ratio - 1) < _SAME_SPEED:
+            return f"as fast as {name}"
+        if ratio > 1:
+            return f"{ratio - 1:.0%} slower than {name}"
+        return (
+            f"{1 / ratio - 1:.0%} faster than {name}"
+            if ratio > 1 / _TIMES
+            else f"{1 / ratio:.1f} times as fast as {name}"
+        )
+
+    parts = [
+        beside(latencies.uncured, precision),
+        *([beside(latencies.fp32, "fp32")] if latencies.fp32 else []),
+    ]
+    return f"The cured engine takes {number(1000 * latencies.cured)} ms: {', '.join(parts)}."
 
 
 def verification(finding: Finding, reproducer: Reproducer) -> str:

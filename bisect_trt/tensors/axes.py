@@ -23,7 +23,7 @@ _TOTAL_LENGTH, _TOTAL_LENGTH_TERMS = "total_sequence_length", ("past_sequence_le
 
 def choose_shapes(specs: Sequence[InputSpec], given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
     """A shape for each required input: the one given, or else one that agrees with those given."""
-    _check_given(specs, given)
+    check_given(specs, given)
     shapes = {name: tuple(shape) for name, shape in given.items()}
     for spec in specs:
         # With no names to go by, inputs declared alike, such as ids and their mask, are best kept alike.
@@ -35,7 +35,7 @@ def choose_shapes(specs: Sequence[InputSpec], given: Mapping[str, Sequence[int]]
     return {spec.name: shapes[spec.name] if spec.name in shapes else _fill(spec, sizes) for spec in required}
 
 
-def _check_given(specs: Sequence[InputSpec], given: Mapping[str, Sequence[int]]) -> None:
+def check_given(specs: Sequence[InputSpec], given: Mapping[str, Sequence[int]]) -> None:
     by_name = {spec.name: spec for spec in specs}
     for name, shape in given.items():
         if name not in by_name:

@@ -9,7 +9,7 @@ from bisect_trt.tensors.refusal import quoted, refused_as
 from bisect_trt.tensors.spec import Array
 
 
-def to_type(value: object, dtype: DType) -> Array:
+def to_type(value: object, dtype: DType, round_floats: bool = False) -> Array:
     if not is_array(value):
         return _convert_literals(literal_array(value), dtype)
     array = typed_array(value)
@@ -21,8 +21,9 @@ def to_type(value: object, dtype: DType) -> Array:
         numbers = widened(array)
     if numbers.dtype.kind not in "biuf" or is_text(dtype) or dtype.kind == "c":
         raise InputError(f"expected {type_name(dtype)}, got {type_name(array.dtype)}")
-    if array.dtype == np.float64 and dtype == np.float32:
-        return _rounded(array, dtype)
+    is_float_to_float = is_float(array.dtype) and is_float(dtype)
+    if (round_floats and is_float_to_float) or (array.dtype == np.float64 and dtype == np.float32):
+        return _rounded(numbers, dtype)
     return _exact(numbers, dtype)
 
 

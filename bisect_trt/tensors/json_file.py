@@ -51,7 +51,7 @@ def _decode_object(fields: dict[str, Any]) -> object:
         case {"polygraphy_class": "IterationResult", "outputs": dict(outputs)}:
             return outputs
         case {"polygraphy_class": "RunResults", "lst": list(runners)}:
-            return _RunResults(_choose_runner(runners))
+            return _RunResults(choose_runner(runners))
         case {"polygraphy_class": "Tensor"}:
             raise InputError("holds a torch tensor, which is a pickle and is never read; save numpy arrays")
         case {"polygraphy_class": "FormattedArray"}:
@@ -61,7 +61,7 @@ def _decode_object(fields: dict[str, Any]) -> object:
     return fields
 
 
-def _choose_runner(runners: list[object]) -> object:
+def choose_runner(runners: list[object]) -> object:
     """The iterations of the only runner, or else of the first TensorRT runner."""
     iterations_by_name: dict[str, object] = {}
     for runner in runners:

@@ -1,17 +1,15 @@
 """One set of tensors as the user gave it, before it is matched to a model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Sample:
-    # Arrays, torch tensors, nested lists or scalars.
+    # Arrays, torch tensors, nested lists, scalars or raw bytes.
     values: dict[str, object]
     # The order of the values has a meaning, and their names may have none.
     positional: bool = False
-    # Where it came from, for messages.
-    origin: str = ""
 
     @classmethod
     def unnamed(cls, values: Iterable[object]) -> "Sample":
@@ -20,3 +18,18 @@ class Sample:
     @property
     def is_unnamed(self) -> bool:
         return self.positional and "#0" in self.values
+
+
+@dataclass(frozen=True)
+class Found:
+    """A sample that a source has, and that may not have been read yet."""
+
+    read: Callable[[], Sample]
+    # Where it came from, for messages.
+    origin: str = ""
+    # If not, it has to be read and copied before the source is asked for the next.
+    can_wait: bool = True
+
+    @classmethod
+    def in_hand(cls, sample: Sample, origin: str = "", can_wait: bool = True) -> "Found":
+        return cls(lambda: sample, origin, can_wait)

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import wait
@@ -164,3 +166,33 @@ class RarelyRacing(TensorRT10):
 
 def test_the_verdict_rests_on_a_thorough_run(monkeypatch):
     assert on(RarelyRacing(), monkeypatch, "ok_linear_clip").verdict == "miscompile"
+
+
+CHILDREN = """
+import multiprocessing, os, sys, threading
+from bisect_trt.backends.pool import pool_for
+from tests.backends.test_pool import JOB, Fussy, Path
+
+def worker():
+    return pool_for(Fussy(Path(os.devnull), -1), 1).run(JOB, 60, threading.Event(), False).log
+
+if __name__ == "__main__":
+    own = worker()
+    if sys.argv[1] == "os.fork":
+        if not (child := os.fork()):
+            sys.exit(worker() == own)
+        assert os.waitpid(child, 0)[1] == 0
+    else:
+        with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+            assert pool.apply(worker) != own
+    assert worker() == own
+"""
+
+
+@pytest.mark.parametrize("start", ["os.fork", "fork", "spawn"])
+def test_a_child_process_gets_its_own_workers_and_leaves_its_parents_alone(tmp_path, start):
+    (tmp_path / "children.py").write_text(CHILDREN)
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "TMPDIR": str(tmp_path)}
+    command = [sys.executable, tmp_path / "children.py", start]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr

@@ -91,7 +91,9 @@ def detector(score_scale=1.0, box_scale=1.0):
 def test_a_near_tie_that_changes_a_shape_is_healthy_and_named(backend):
     result = checked(detector(), "fp16", backend)
     assert (result.verdict, result.node_count) == ("healthy", 8)
-    assert any("changes an output's shape" in note and "'passes'" in note for note in result.notes)
+    assert any(
+        "changes 1 of 3 choices (33%) at 'passes'. Each is a near tie" in note for note in result.notes
+    )
 
 
 @pytest.mark.parametrize(("scales", "culprit"), [((4096.0, 1), "sq"), ((1.0, 400), "area")])

@@ -2,9 +2,12 @@
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon
 import pytest
 
 from bisect_trt import InputError
+from bisect_trt.graph.export import to_model
+from bisect_trt.graph.load import load_model
 from tests.graph.models import (
     LOW,
     PRECISIONS,
@@ -232,3 +235,33 @@ def test_what_is_no_file_is_refused(tmp_path):
 )
 def test_a_broken_graph_is_refused(text, message):
     assert message in refusal(parse(text))
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
+@pytest.mark.parametrize("suffix", [".onnxtxt", ".textproto", ".json"])
+def test_a_model_may_be_text(tmp_path, suffix):
+    path = tmp_path / f"model{suffix}"
+    onnx.save(parse(CHAIN), path)
+    assert to_model(load_model(path).graph) == to_model(load_model(parse(CHAIN)).graph)
+    for damaged in path.read_bytes()[:-9], b"\xff":
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match=r"^[^\n]* is not an ONNX model in \w+ form[^\n]*\Z"):
+            load_model(path)
+
+
+def test_a_model_may_be_a_graphsurgeon_graph():
+    graph = onnx_graphsurgeon.import_onnx(parse(CHAIN))
+    graph.nodes[-1].op = "Exp"
+    assert [node.op for node in load_model(graph).graph.nodes] == ["Abs", "Sqrt", "Exp"]
+
+
+def test_the_header_restores_what_the_author_said_of_the_model():
+    model = parse(CHAIN)
+    model.model_version, model.doc_string, model.domain, model.graph.name = 7, "about", "com.me", "net"
+    onnx.helper.set_model_props(model, {"labels": "cat"})
+    loaded = load_model(model)
+    fixed = to_model(loaded.graph)
+    fixed.MergeFrom(loaded.header)
+    assert (fixed.model_version, fixed.doc_string, fixed.domain) == (7, "about", "com.me")
+    assert (fixed.graph.name, len(fixed.graph.node), fixed.metadata_props) == ("net", 3, model.metadata_props)
+    assert load_model(model.SerializeToString().replace(b"about", b"\xffbout")).header.model_version == 7

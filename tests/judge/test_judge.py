@@ -171,15 +171,16 @@ def tap_by_tap(x, w):
 
 
 @pytest.mark.parametrize("op", ["Conv", "MatMul", "Gemm", "Einsum"])
-def test_fp16_partial_sums_that_dwarf_the_result_are_healthy_and_lost_terms_are_not(op):
+def test_fp16_partial_sums_that_dwarf_the_result_are_rounding_and_lost_terms_are_not(op):
     def without_some_terms(x, w):
         x = x.copy()
         x.reshape(len(x), -1)[:, :24] = 0
         return tap_by_tap(x, w)
 
     model = edge_filters_on_flat_patches(op)
-    assert_healthy_though_off(judged(model, Kernel("m", tap_by_tap), "fp16"))
     subject = case_of(*model, "fp16")
+    outputs = Kernel("m", tap_by_tap).compute(subject.build.graph, subject.build.feeds)
+    assert not judge(subject, outputs).deviations
     outputs = Kernel("m", without_some_terms).compute(subject.build.graph, subject.build.feeds)
     assert judge(subject, outputs).deviations
 

@@ -222,15 +222,21 @@ def test_an_overflow_that_only_the_emulator_shows_is_a_note_on_the_node_that_doe
     assert note.startswith("Risk") and "'culprit/square'" in note
 
 
-def test_error_that_builds_up_evenly_is_healthy_however_large():
+@pytest.mark.parametrize(("length", "verdict"), [(20, "healthy"), (80, "precision")])
+def test_error_that_builds_up_evenly_is_a_fault_once_it_is_past_the_bound(length, verdict):
     build = Layers()
     tensor = build.between(1, 1.2)
-    for _ in range(80):
+    for _ in range(length):
         tensor = build.op("Add", tensor, build.constant(0.003))
-    result = checked(build.model(tensor), "bf16")
-    assert result.verdict == "healthy"
-    assert result.outputs[0].error > 0.15
-    assert any("builds up" in note for note in result.notes)
+    model, feeds = build.model(tensor)
+    result = checked((model, feeds), "bf16")
+    assert (result.verdict, result.outputs[0].error > 0.1) == (verdict, verdict == "precision")
+    if result.findings:
+        assert (result.findings[0].cause, result.findings[0].node in result.keep_fp32) == (
+            "accumulation",
+            True,
+        )
+        assert checked((result.cure.model, feeds), None, reference=model).verdict == "healthy"
 
 
 @pytest.mark.parametrize("size", [1, 1000])

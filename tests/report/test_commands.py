@@ -158,6 +158,7 @@ def test_a_weakly_typed_cure_pins_layers():
     assert trtexec_cure_options(result_of(runtime=TENSORRT_10, settings=WEAK, cure=cure("a", "b"))) == (
         "--onnx=fixed.onnx --fp16 --precisionConstraints=obey"
         " --layerPrecisions=a:fp32,b:fp32 --layerOutputTypes=a:fp32,b:fp32"
+        " --builderOptimizationLevel=5 --memPoolSize=workspace:64"
     )
 
 

@@ -20,6 +20,7 @@ from bisect_trt.report.folder import (
     has_zip,
     load_result,
     save_result,
+    save_run,
 )
 from bisect_trt.report.layout import PROBES_FILE
 from tests.report.saved_results import (
@@ -230,3 +231,43 @@ def test_a_record_that_is_newer_or_wrong_is_refused(saved, change, problem):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=problem):
         load_result(saved)
+
+
+def test_a_run_may_not_replace_the_weights_of_its_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(model_file, "MAX_MODEL_BYTES", 2000)
+    result = result_of(cure=cure("n"))
+    result.cure.model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1000), "w"))
+    shutil.copy(save_result(result, tmp_path) / "fixed.onnx", tmp_path / "copy.onnx")
+    with pytest.raises(InputError, match="this run would replace"):
+        check_folder(tmp_path, [tmp_path / "copy.onnx"])
+
+
+def run_of(model, root, number, inputs=()):
+    aside = save_run(replace(whole_result(), probes=number), root / "out", root / model, inputs, True)
+    return aside and aside.name
+
+
+def test_each_model_keeps_its_latest_result(tmp_path):
+    models = ["a/m.onnx", "b/m.onnx", "a/../a/m.onnx", "a/m.onnx", "c/a/m.onnx", "b/m.onnx"]
+    asides = [run_of(model, tmp_path, number) for number, model in enumerate(models)]
+    assert asides == [None, "out-a", "out-b", None, "out-a", "out-a-2"]
+    kept = {folder.name: load_result(folder).probes for folder in tmp_path.iterdir()}
+    assert kept == {"out": 5, "out-a": 3, "out-a-2": 4, "out-b": 1}
+
+
+@pytest.mark.parametrize("is_edited", [True, False])
+def test_setting_aside_spares_a_folder_that_was_edited_or_is_read(tmp_path, is_edited):
+    for number, model in enumerate(["a/m.onnx", "b/m.onnx", "a/m.onnx"]):
+        run_of(model, tmp_path, number)
+    if is_edited:
+        (tmp_path / "out-a/issue.md").write_text("mine")
+    before = contents(tmp_path / "out-a")
+    assert run_of("b/m.onnx", tmp_path, 3, [] if is_edited else [tmp_path / "out-a/fixed.onnx"]) == "out-a-2"
+    assert contents(tmp_path / "out-a") == before
+
+
+def test_a_released_folder_is_replaced_and_a_moved_project_knows_its_results(tmp_path):
+    shutil.copytree(CASES.parent / "results/released-precision", tmp_path / "old/out")
+    assert run_of("m.onnx", tmp_path / "old", 1) is None
+    assert run_of("m.onnx", (tmp_path / "old").rename(tmp_path / "new"), 2) is None
+    assert load_result(tmp_path / "new/out").probes == 2

@@ -125,7 +125,7 @@ def test_an_unreadable_path_is_refused(tmp_path, name):
 
 
 def test_a_folder_without_tensors_is_refused(tmp_path):
-    assert "has no 0000000000.json" in refusal_of(tmp_path)
+    assert "the folder has no .json, .npy" in refusal_of(tmp_path)
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")

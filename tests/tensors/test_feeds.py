@@ -110,7 +110,7 @@ def test_shapes_that_fit(value, declared, shape):
 )
 def test_a_misfit_is_named(source, message):
     with pytest.raises(InputError) as refusal:
-        load_feeds(source, [X_SPEC, IDS_SPEC])
+        list(load_feeds(source, [X_SPEC, IDS_SPEC]))
     assert str(refusal.value) == message
 
 
@@ -130,3 +130,24 @@ def test_importing_loads_no_heavy_library():
     script = "import sys; from bisect_trt.tensors import feeds, made_up, write; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"polygraphy", "safetensors", "torch"}.isdisjoint(modules)
+
+
+@pytest.mark.parametrize("name", ["Bias", "biass", "bia", "_BIAS"])
+def test_a_misspelt_optional_input_is_refused(name):
+    with pytest.raises(InputError, match=f"no input '{name}', and its input 'bias' would keep its default"):
+        load_feeds({"x": X, name: X}, [X_SPEC, BIAS_SPEC])
+
+
+@pytest.mark.parametrize("extra", [["labels"], ["bias2"], ["biased"], ["Bias", "bias"]])
+def test_other_extra_tensors_are_ignored(extra):
+    [feeds] = load_feeds(dict.fromkeys(["x", *extra], X), [X_SPEC, BIAS_SPEC], inner_tensors={"biased"})
+    assert feeds.keys() == {"x"} | {"bias"} & set(extra)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_floats_are_rounded_on_request_but_not_to_infinity_or_to_integers(dtype):
+    specs = [InputSpec("x", np.dtype(dtype), None)]
+    assert load_feeds(np.float32([0.1]), specs, round_floats=True)[0]["x"] == dtype(0.1)
+    for value, spec in (3.4e38, specs[0]), (0.5, IDS_SPEC):
+        with pytest.raises(InputError, match="cannot hold"):
+            load_feeds(np.float32([value]), [spec], round_floats=True)

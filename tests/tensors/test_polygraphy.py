@@ -76,15 +76,23 @@ def test_layerwise_files_give_just_the_inputs(tmp_path):
     old = (tmp_path / "outputs.json").read_text().replace('"LazyArray"', '"LazyNumpyArray"')
     (tmp_path / "old.json").write_text(old)
     samples = load_feeds([tmp_path / name for name in ("inputs.json", "outputs.json", "old.json")], SPECS)
-    np.testing.assert_equal(samples, [{"x": X}] * 3)
+    np.testing.assert_equal(list(samples), [{"x": X}] * 3)
 
 
 def test_the_tensorrt_runner_is_taken_from_several(tmp_path):
     save_results(tmp_path / "out.json", {"onnxrt-runner-N0": {"y": X}, "trt-runner-N0": {"y": X + 1}})
-    np.testing.assert_equal(load_observed(tmp_path / "out.json"), [{"y": X + 1}])
+    np.testing.assert_equal(list(load_observed(tmp_path / "out.json")), [{"y": X + 1}])
 
 
 def test_several_runners_without_tensorrt_are_refused(tmp_path):
     save_results(tmp_path / "out.json", {"onnxrt-runner-N0": {"y": X}, "tf-runner-N0": {"y": X}})
     with pytest.raises(InputError, match="none of its runners is TensorRT"):
         load_observed(tmp_path / "out.json")
+
+
+def test_run_results_are_taken_as_they_are():
+    results = RunResults()
+    results.add([{"y": X}] * 2, runner_name="onnxrt-runner-N0")
+    results.add([{"y": X + 1}, {"y": X + 2}], runner_name="trt-runner-N0")
+    np.testing.assert_equal(list(load_observed(results)), [{"y": X + 1}, {"y": X + 2}])
+    np.testing.assert_equal(list(load_observed(results["onnxrt-runner-N0"][0])), [{"y": X}])

@@ -1,5 +1,6 @@
 """Running a serialised engine."""
 
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,8 @@ from bisect_trt.tensors.spec import Tensors
 
 # Executions of a race may all differ, and each one that is returned has to be judged.
 _MOST_VARIANTS = 3
+# The quickest of so many executions is taken for the latency.
+_FEWEST_TIMED = 8
 # Larger outputs take longer to copy back than the engine takes to run.
 _SMALL_OUTPUT_BYTES = 4 << 20
 # A kernel cache is kept only for an engine this small, since it may hold the weights on the GPU.
@@ -60,12 +63,15 @@ def _run_in_new_context(library: Library, gpu: Gpu, engine: Any, job: Job, *runt
         if library.is_rtx and job.reuse_caches:
             execution.supply_scratch()
         outputs, *others = execution.run(job)
+        more = [execution.run(replace(job, feeds=feeds, reuse_caches=False))[0] for feeds in job.more_feeds]
         layers = engine_layers(library, engine, context) if job.inspect else ()
     return Run(
         outputs,
         layers=layers,
         debug_tensors=listener.tensors if listener else {},
         other_outputs=tuple(others),
+        more_outputs=tuple(more),
+        latency=min(execution.latencies) if job.timed else None,
     )
 
 
@@ -78,6 +84,7 @@ class _Execution:
         self.memory = memory
         self.addresses: dict[str, int] = {}
         self.scratch = (0, 0)
+        self.latencies: list[float] = []
 
     def supply_scratch(self) -> None:
         """Left to the engine, it may still hold an earlier result, which hides a read that comes early."""
@@ -104,24 +111,31 @@ class _Execution:
         for _ in effort.turns() if repeat else range(1):
             for output in outputs if variants else ():
                 self.memory.fill(self.addresses[output.name], UNWRITTEN, output.nbytes)
-            results = self._execute(outputs, allocator)
+            self._execute(allocator)
+            results = self._results(outputs, allocator)
             variants.setdefault(
                 hash(tuple(array.tobytes() for array in results.values())) if repeat else 0, results
             )
             if len(variants) == _MOST_VARIANTS:
                 break
+        # The first execution loads the kernels, so it says nothing of the engine's speed.
+        while job.timed and len(self.latencies) < _FEWEST_TIMED:
+            self._execute(allocator)
         return list(variants.values())
 
-    def _execute(self, outputs: list[Binding], allocator: Any) -> Tensors:
+    def _execute(self, allocator: Any) -> None:
         # Zeros are what a fresh process would find there.
         self.memory.fill(self.scratch[0], 0, self.scratch[1])
         self.memory.gpu.synchronize()
+        began = time.perf_counter()
         started = self.context.execute_async_v3(self.memory.gpu.stream)
         if allocator.error:
             raise CudaError(allocator.error)
         self._require(started, "run the engine")
         self.memory.gpu.synchronize()
+        self.latencies.append(time.perf_counter() - began)
 
+    def _results(self, outputs: list[Binding], allocator: Any) -> Tensors:
         results = {}
         for output in outputs:
             final = replace(output, shape=allocator.shapes.get(output.name, output.shape))

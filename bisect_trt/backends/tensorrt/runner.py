@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from importlib import import_module
+from typing import Any
 
 from bisect_trt.backends.protocol import Failure, Job, Run
 from bisect_trt.backends.tensorrt.caches import Caches
@@ -51,6 +52,8 @@ class TensorRTRunner:
                 raise GpuMemoryError(str(error)) from None
             raise
         self._caches = Caches()
+        # The serialised engine of the last job, by its series.
+        self._plans: dict[str, Any] = {}
         capability = ".".join(map(str, gpu.compute_capability))
         self._runtime = Runtime(
             self.name, trt.__version__, gpu.name, capability, driver_version(), gpu.cuda_version
@@ -71,7 +74,9 @@ class TensorRTRunner:
         caches, plan = self._caches if job.reuse_caches else None, None
         try:
             self._gpu.make_current()
-            plan = build_plan(self._library, job, caches, has_bf16=self._gpu.compute_capability >= (8, 0))
+            has_bf16 = self._gpu.compute_capability >= (8, 0)
+            plan = self._plans.get(job.series) or build_plan(self._library, job, caches, has_bf16=has_bf16)
+            self._plans = {job.series: plan} if job.series else {}
             return run_plan(self._library, self._gpu, plan, job, caches) if job.execute else Run()
         except BuildError as error:
             return Run(failure=Failure("build_failure", str(error), is_from_builder=plan is None))

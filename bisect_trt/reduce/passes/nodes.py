@@ -11,6 +11,8 @@ from bisect_trt.reduce.search import Search
 
 # Each of the first rings is a guess, and after that each doubling. Fusions seldom reach far downstream.
 _CLOSE_RINGS, _RINGS_DOWNSTREAM = 4, 3
+# Nodes in a probe that is still small. Half of it holds any one fused kernel.
+WINDOW = 64
 
 
 def with_nodes(case: Case, fault: Fault, names: Collection[str], frontier: bool = False) -> Case | None:
@@ -35,6 +37,12 @@ def guesses(graph: Graph, around: Iterable[str]) -> list[frozenset[str]]:
     found = [*_growing(graph, start, parents), *_growing(graph, start, neighbours)]
     found += list(_growing(graph, start, children))[:_RINGS_DOWNSTREAM]
     return sorted((nodes for nodes in dict.fromkeys(found) if len(nodes) < len(graph.nodes)), key=len)
+
+
+def windows(case: Case) -> list[list[str]]:
+    """Overlapping runs of nodes that cover the graph, from its outputs backwards."""
+    names = [node.name for node in case.graph.nodes if not case.static.issuperset(node.writes)]
+    return [names[max(end - WINDOW, 0) : end] for end in range(len(names), WINDOW // 2, -WINDOW // 2)]
 
 
 def _growing(

@@ -1,16 +1,20 @@
-"""Tells the user's data, which may not leave their machine, from the constants that define an operation."""
+"""Tells the user's data, which may not leave their machine, from the constants that define an operation.
+
+A value is private unless a rule here lets it in. docs/filing-upstream.md lists the rules.
+"""
 
 import math
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Container, Iterable, Iterator
+from functools import cache
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import AttributeProto, numpy_helper
 
 from bisect_trt.case.case import Case
 from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.bare import defined_attributes, schema_of
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.formats import BF16, FP16, FP32
 from bisect_trt.graph.model import Graph, Node, all_nodes
@@ -28,9 +32,17 @@ _FAMOUS = (
     *(math.pi, math.tau, math.pi / 2, math.pi / 180, math.e, math.log(2), math.log(10), math.log(1e4)),
     *(math.sqrt(2 / math.pi), math.sqrt(math.tau), math.sqrt(math.pi), 0.044715, 1.702, 255, 127, 448),
 )
+# An integer attribute with one of these in its name gives an axis, a size or a type.
+_STRUCTURE_WORDS = frozenset(
+    """axes axis bits datatype dilation dilations dim directions dtype end ends group groups heads height k n
+    outputs padding pads perm precision shape size sizes split start starts strides to type
+    width""".split()  # noqa: SIM905
+)
+_EQUATION = re.compile(rb"[a-zA-Z., ]*(->[a-zA-Z. ]*)?")
 
 
-def private_values(case: Case) -> dict[Holder, Array]:
+def private_values(case: Case, from_model: Container[str]) -> dict[Holder, Array]:
+    """`from_model` names the tensors that no input has a say in. A cut makes constants of others too."""
     graph = case.graph
     nodes = list(all_nodes(graph.nodes))
     shapes = shape_values(case)
@@ -41,11 +53,13 @@ def private_values(case: Case) -> dict[Holder, Array]:
     lengths = _lengths(graph)
 
     def is_defining(name: str, array: Array) -> bool:
-        is_constant = name in graph.constants
+        is_constant = name in graph.constants and name in from_model
         if not array.size or array.size > _FEW:
             return not array.size
+        if name in shapes and not is_constant:
+            return _are_plain(array, lengths)
         if name in shapes:
-            return (is_constant and name not in bounds) or all(
+            return name not in bounds or all(
                 _is_plain(value, lengths) or (not is_float(array.dtype) and abs(value) <= max(lengths))
                 for value in array.flat
             )
@@ -103,27 +117,38 @@ def _is_plain(value: np.generic, lengths: Iterable[int]) -> bool:
 
 def _private_attributes(graph: Graph, node: Node, lengths: set[int]) -> Iterator[tuple[str, Array]]:
     """Older operators and those of classical models keep their weights and labels in attributes."""
-    known = {}
-    with suppress(onnx.defs.SchemaError):
-        known = onnx.defs.get_schema(node.op, graph.opsets.get(node.domain, 1), node.domain).attributes
-    for key, attribute in node.attributes.items():
-        value = node.attribute(key)
+    schema, defined = schema_of(graph, node), defined_attributes(graph, node)
+    for key in filter(defined.__contains__, node.attributes):
+        value, kind = node.attribute(key), node.attributes[key].type
         array = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.array(value)
-        if key in known and array.tolist() == _default(known[key]):
+        if not array.size or (schema and array.tolist() == _default(schema.attributes[key])):
             continue
-        if array.dtype.kind == "S":
-            words = re.findall(rb"\w+", known[key].description.encode()) if key in known else []
-            is_mode = not key.startswith("__") and (not node.domain or not known)
-            is_defining = is_mode or set(array.flat) <= set(words)
-        elif attribute.type in (attribute.INT, attribute.INTS):
-            is_defining = node.domain != "ai.onnx.ml" or _are_plain(array, lengths)
+        if kind in (AttributeProto.STRING, AttributeProto.STRINGS):
+            is_defining = all(_is_mode(key, bytes(text)) for text in array.flat)
+        elif kind in (AttributeProto.INT, AttributeProto.INTS):
+            is_structure = not _STRUCTURE_WORDS.isdisjoint(key.lower().split("_"))
+            is_defining = is_structure or (array.size == 1 and _are_plain(array, lengths))
         elif array.dtype.kind == "O":
             is_defining = False
         else:
-            array = array if attribute.type == attribute.TENSOR else array.astype(np.float32)
+            array = array if kind == AttributeProto.TENSOR else array.astype(np.float32)
             is_defining = (array.size == 1 or not node.domain) and _are_plain(array, lengths)
         if not is_defining:
             yield key, array
+
+
+def _is_mode(key: str, text: bytes) -> bool:
+    return bool(_EQUATION.fullmatch(text)) if key == "equation" else text.lower() in _vocabulary(key)
+
+
+@cache
+def _vocabulary(key: str) -> set[bytes]:
+    """The words in which ONNX describes attributes of this name, and its operators, for activations."""
+    schemas = onnx.defs.get_all_schemas_with_history()
+    texts = [schema.attributes[key].description for schema in schemas if key in schema.attributes]
+    if "activation" in key:
+        texts += (*(schema.name for schema in schemas), "Affine ScaledTanh SiLU")
+    return {b"", *re.findall(rb"\w+(?::\w+)?", " ".join(texts).lower().encode())}
 
 
 def _default(attribute: onnx.defs.OpSchema.Attribute) -> object:

@@ -16,6 +16,7 @@ from bisect_trt.graph.ops import LOOKUPS
 from bisect_trt.reduce.passes.private import Holder, private_values, shape_values
 from bisect_trt.reduce.passes.recipes import PLAIN_RECIPES, RECIPES
 from bisect_trt.reduce.passes.variant import variant, within_table
+from bisect_trt.reduce.passes.windows import moved_windows
 from bisect_trt.reduce.search import Search
 from bisect_trt.tensors.dtypes import is_float
 from bisect_trt.tensors.spec import Array
@@ -29,7 +30,7 @@ def replace_values(search: Search) -> None:
     # Made-up values look like any others, so a second try on the same candidate would never end.
     if last.synthetic or last.shrink.step == "values":
         return
-    real = private_values(last.case)
+    real = private_values(last.case, search.from_model)
     if not real:
         search.steps[-1] = replace(last, synthetic=True)
         return
@@ -73,10 +74,11 @@ def _simplify(search: Search, real: Mapping[Holder, Array]) -> None:
 
 def _made_up(case: Case, real: Mapping[Holder, Array], recipe: int) -> Case | None:
     graph = case.graph
-    # A made-up shape could ask for any amount of memory.
-    if not shape_values(case).isdisjoint(real):
+    moved = moved_windows(case, real, recipe)
+    # Any other made-up shape could ask for any amount of memory.
+    if not shape_values(case).isdisjoint(real.keys() - moved.keys()):
         return None
-    new = {holder: _values(holder, array, recipe) for holder, array in real.items()}
+    new = {holder: _values(holder, array, recipe) for holder, array in real.items()} | moved
     if any(array.dtype.kind == "O" for array in new.values()):
         return None
     for node in all_nodes(graph.nodes):

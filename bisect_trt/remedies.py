@@ -1,0 +1,103 @@
+"""The changes that can cure a model, and which to try for a fault of the engine."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+from bisect_trt.case.case import Case
+from bisect_trt.graph.cut import adjacent
+from bisect_trt.graph.formats import FP32
+from bisect_trt.graph.rewrites import can_rewrite, rewritten
+from bisect_trt.result import Cure, Finding
+from bisect_trt.settings import Settings
+
+# Each tensor that is tried as an output costs a build of the whole model.
+_MOST_MARKS = 3
+# The builder's default is 3. Higher levels try more kernels, and lower ones fuse less.
+_OTHER_LEVELS = (5, 2, 1, 0)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """As part of a cure, it changes the same place in every block, and is kept or dropped whole."""
+
+    keep_fp32: tuple[str, ...] = ()
+    mark_outputs: tuple[str, ...] = ()
+    rewrite: tuple[str, ...] = ()
+    settings: Settings | None = None
+
+    @staticmethod
+    def of(cure: Cure) -> "Remedy":
+        return Remedy(cure.keep_fp32, cure.mark_outputs, cure.rewritten, cure.settings)
+
+    @staticmethod
+    def joined(remedies: Sequence["Remedy"]) -> "Remedy":
+        def union(parts: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+            return tuple(dict.fromkeys(name for part in parts for name in part))
+
+        return Remedy(
+            union(each.keep_fp32 for each in remedies),
+            union(each.mark_outputs for each in remedies),
+            union(each.rewrite for each in remedies),
+            next((each.settings for each in remedies if each.settings), None),
+        )
+
+    def __call__(self, case: Case) -> Case:
+        if self.rewrite:
+            graph = rewritten(case.graph, self.rewrite)
+            changed = Case.of(graph, case.feeds, case.target)
+            case = replace(case, graph=changed.graph, reference=changed.reference)
+        if self.settings:
+            case = replace(case, target=replace(case.target, settings=self.settings))
+        marks = [name for name in self.mark_outputs if name in case.graph.producer]
+        return case.keeping(self.keep_fp32).marking(marks)
+
+
+def remedies_for(case: Case, faults: Sequence[Finding], has_settings: bool) -> Iterator[list[Remedy]]:
+    """For all faults at once, those that cost the engine least first."""
+    options = [list(_options(case, fault)) for fault in faults]
+    last: list[Remedy] = []
+    if all(options):
+        for level in zip_longest(*options):
+            chosen = (option or fallback[-1] for option, fallback in zip(level, options, strict=True))
+            yield (last := list(dict.fromkeys(remedy for option in chosen for remedy in option)))
+    if has_settings:
+        own = case.target.settings
+        # Nodes in fp32 still take the kernels of the tensor cores while TF32 is allowed.
+        if own.tf32 and last:
+            yield [*last, Remedy(settings=replace(own, tf32=False))]
+        for number in _OTHER_LEVELS:
+            if number != own.optimization_level:
+                yield [Remedy(settings=replace(own, optimization_level=number))]
+
+
+def _options(case: Case, fault: Finding) -> Iterator[list[Remedy]]:
+    graph = case.graph
+
+    def everywhere(node: str) -> tuple[str, ...]:
+        """The node, and its like at each repeat."""
+        if node == fault.node:
+            return node, *fault.repeats
+        return node, *(site[node] for site in fault.sites if node in site)
+
+    def marking(tensor: str) -> Remedy:
+        node = graph.producer[tensor]
+        twins = (graph.node(name).outputs[node.outputs.index(tensor)] for name in everywhere(node.name))
+        return Remedy(mark_outputs=tuple(name for name in twins if name and name not in graph.outputs))
+
+    own = graph.in_order({fault.node, *fault.nodes})
+    if nodes := [name for name in own if can_rewrite(graph, graph.node(name))]:
+        twins = (
+            [twin for twin in everywhere(name) if can_rewrite(graph, graph.node(twin))] for name in nodes
+        )
+        yield [Remedy(rewrite=tuple(each)) for each in twins]
+    yield from ([remedy] for remedy in map(marking, fault.hidden_by[:_MOST_MARKS]) if remedy.mark_outputs)
+    if case.target.format is not FP32:
+        keeping = [Remedy(keep_fp32=everywhere(name)) for name in own]
+        yield [Remedy(keep_fp32=everywhere(fault.node))]
+        if len(own) > 1:
+            yield keeping
+        kept = Remedy.joined(keeping).keep_fp32
+        around = {other.name for name in kept for other in adjacent(graph, graph.node(name))}.difference(kept)
+        if around:
+            yield keeping + [Remedy(keep_fp32=kind) for kind in case.sites.by_kind(around)]
