@@ -30,9 +30,9 @@ def bisect(
 ) -> Result:
     """Find out whether an engine is wrong, where, why, and how to fix it.
 
-    `model` is a path, an onnx.ModelProto or a torch module. `inputs` is a path, a dict of arrays, or a list
-    of either for several samples. The keywords mirror the command's flags. Nothing is written until
-    `Result.save`, except the probes that `resume` names a file for.
+    `model` is a path, an onnx.ModelProto or a torch module. `inputs` is a dict of arrays, a file, a
+    folder or a pattern, or any iterable of samples. The keywords mirror the command's flags. Nothing is
+    written until `Result.save`, except the probes that `resume` names a file for.
     """
     return run(model, inputs, Options.named(precision=precision, backend=backend, jobs=jobs, **options))
 

@@ -101,10 +101,10 @@ def _why_no_cure(observation: Observation, search: Fp32Search, state: RunState) 
     if kept and not state.engine.can.build:
         yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept.nodes)}."
     elif kept:
-        yield f"Fp32Search {few_names(kept.nodes)} in fp32 should cure this sample, but it failed the check."
+        yield f"Keeping {few_names(kept.nodes)} in fp32 should cure this sample, but it failed the check."
     else:
         if search.nearby:
-            yield f"Fp32Search {few_names(search.nearby)} in fp32 lessens the error, but leaves a fault."
+            yield f"Keeping {few_names(search.nearby)} in fp32 lessens the error, but leaves a fault."
         if case.target.settings.tf32 and not is_within_bound(True) and is_within_bound(False):
             yield "With every node in fp32, TF32 still puts the outputs past the bound. --fp32 turns it off."
 

@@ -61,14 +61,18 @@ def remedies_for(case: Case, faults: Sequence[Finding], has_settings: bool) -> I
         for level in zip_longest(*options):
             chosen = (option or fallback[-1] for option, fallback in zip(level, options, strict=True))
             yield (last := list(dict.fromkeys(remedy for option in chosen for remedy in option)))
+    own = case.target.settings
     if has_settings:
-        own = case.target.settings
         # Nodes in fp32 still take the kernels of the tensor cores while TF32 is allowed.
         if own.tf32 and last:
             yield [*last, Remedy(settings=replace(own, tf32=False))]
         for number in _OTHER_LEVELS:
             if number != own.optimization_level:
                 yield [Remedy(settings=replace(own, optimization_level=number))]
+    if case.target.format is not FP32:
+        # Last of all, a start from which to drop every kind that is not needed.
+        everything = [Remedy(keep_fp32=kind) for kind in case.sites.by_kind(case.node_names)]
+        yield everything + [Remedy(settings=replace(own, tf32=False))] * (has_settings and own.tf32)
 
 
 def _options(case: Case, fault: Finding) -> Iterator[list[Remedy]]:

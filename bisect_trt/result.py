@@ -179,7 +179,7 @@ class Cure:
     # Of the worst output.
     error: float
     model: onnx.ModelProto = field(repr=False)
-    # No kind of site can be dropped from it. Only a result from version 0.1 can say otherwise.
+    # No kind of site can go without losing the cure or its room. Only version 0.1 saved any other value.
     minimal: bool = True
     # The user's metrics with the cure, by output.
     scores: dict[str, tuple[Score, ...]] = field(default_factory=dict)

@@ -22,6 +22,7 @@ from bisect_trt.parallel import Stopped, checkpoint, first
 from bisect_trt.precision.faults import precision_faults
 from bisect_trt.reduce.minimize import minimize, with_sites
 from bisect_trt.reduce.passes.nodes import with_nodes
+from bisect_trt.reduce.shrink import LARGE_MODEL
 from bisect_trt.remedies import Remedy
 from bisect_trt.result import Cure, Finding
 from bisect_trt.state import RunState
@@ -134,9 +135,10 @@ def _is_harmless(finding: Finding, observation: Observation) -> bool:
 def _with_layer_hint(suspect: Suspect, observation: Observation) -> Suspect:
     """Where marking hides the fault, the engine's own debug tensors may still point to its layer."""
     case = observation.case
-    if suspect.is_located or not (
-        layer := first_wrong_layer(case, observation.emulated, observation.inspected())
-    ):
+    # In a small model the search is quicker than the wait for them.
+    if suspect.is_located or len(case.graph.nodes) <= LARGE_MODEL:
+        return suspect
+    if not (layer := first_wrong_layer(case, observation.emulated, observation.inspected())):
         return suspect
     return replace(
         suspect, hints=[[name for name in layer.nodes if name in suspect.wholes[0].graph.position]]

@@ -1,6 +1,6 @@
 """How probes, time and memory grow with the model. It needs no GPU.
 
-python scripts/bench_scale.py chains weights activations verdict help
+python scripts/bench_scale.py chains weights activations samples verdict help
 """
 
 import argparse
@@ -33,6 +33,19 @@ del model.graph.output[:]
 model.graph.output.extend(onnx.ValueInfoProto(name=name) for node in model.graph.node for name in node.output)
 onnxruntime.InferenceSession(model.SerializeToString()).run(None, dict(numpy.load(sys.argv[2])))
 """
+EVERY_SAMPLE = """
+import pathlib, sys, numpy, onnxruntime
+from bisect_trt.backends.emulator import emulating
+from bisect_trt.case.prepare import prepare
+from bisect_trt.options import Options
+files = sorted(pathlib.Path(sys.argv[2]).iterdir())
+workload = prepare(sys.argv[1], files[0], Options("fp16"))
+reference = onnxruntime.InferenceSession(sys.argv[1])
+backend = emulating(workload.case(workload.samples[0], "fp16").build.graph, tf32=False)
+for file in files:
+    feeds = dict(numpy.load(file))
+    reference.run(None, feeds), backend(feeds)
+"""
 
 
 @dataclass(frozen=True)
@@ -61,9 +74,9 @@ def measure(*command: object) -> Measured:
         return Measured(seconds, peak / 2**30, stdout.read())
 
 
-def run_tool(model: Path, *flags: object) -> tuple[Measured, dict]:
+def run_tool(model: Path, *flags: object, inputs: Path | None = None) -> tuple[Measured, dict]:
     with tempfile.TemporaryDirectory() as out:
-        inputs = model.with_name("inputs.npz")
+        inputs = inputs or model.with_name("inputs.npz")
         measured = measure(*COMMAND, model, "--inputs", inputs, "--fp16", "--json", "--out", out, *flags)
     return measured, json.loads(measured.stdout)
 
@@ -139,6 +152,31 @@ def verdict(_: Path) -> None:
     print(f"MiniLM's verdict: {ours:.2f} s, {ours / floor:.1f} times onnxruntime's {floor:.2f} s")
 
 
+def samples(folder: Path) -> None:
+    chance = np.random.default_rng(0)
+    build = GraphBuilder()
+    tensor = build.input("x", np.zeros((8, 64), np.float32))
+    for layer in range(12):
+        tensor = build.dense(str(layer), tensor, 64, 64)
+    for model in saved(folder, *build.model(tensor)), fetch("minilm") / "model.onnx":
+        example, place = dict(np.load(model.with_name("inputs.npz"))), Path(tempfile.mkdtemp(dir=folder))
+        for count in 100, 1000:
+            for index in range(count):
+                feeds = {
+                    name: chance.standard_normal(array.shape, np.float32)
+                    if array.dtype.kind == "f"
+                    else chance.permuted(array, axis=-1)
+                    for name, array in example.items()
+                }
+                np.savez(place / f"{index}.npz", **feeds)
+            ours, result = run_tool(model, "--backend", "emulator", inputs=place)
+            floor = measure(sys.executable, "-c", EVERY_SAMPLE, model, place).seconds
+            print(
+                f"{result['node_count']} nodes, {count} samples: {result['verdict']}, {ours.seconds:.1f} s, "
+                f"{ours.gib:.2f} GiB, {ours.seconds / floor:.1f} times the {floor:.1f} s of running them"
+            )
+
+
 def help_text(_: Path) -> None:
     print(f"--help: {median_seconds(lambda: measure(*COMMAND, '--help')):.2f} s")
 
@@ -147,6 +185,7 @@ BENCHMARKS = {
     "chains": chains,
     "weights": weights,
     "activations": activations,
+    "samples": samples,
     "verdict": verdict,
     "help": help_text,
 }

@@ -15,7 +15,7 @@ from bisect_trt.report.commands import polygraphy_command
 from bisect_trt.report.folder import finding_folder
 from bisect_trt.tensors.feeds import load_feeds
 from bisect_trt.tensors.write import outputs_json
-from tests.planted import CASES, case
+from tests.planted import CASES, case, deployed
 
 pytestmark = pytest.mark.gpu
 NAMES = sorted(folder.name for folder in CASES.iterdir() if folder.is_dir())
@@ -51,6 +51,16 @@ def test_case(name, tmp_path):
         assert 1 <= len(result.keep_fp32) <= 4
         assert on_gpu(result.cure.model, inputs, reference=model).verdict == "healthy"
     check_upstream_can_run_it(result, result.save(tmp_path / "out") / finding_folder(result, 0), tmp_path)
+
+
+@pytest.mark.parametrize(("name", "sites"), [("repeated_clip", 12), ("repeated_fusion", 4)])
+def test_a_fault_in_every_block_is_one_finding_with_a_cure(name, sites):
+    model, inputs, facts = deployed(name)
+    result = on_gpu(model, inputs, facts["precision"])
+    (finding,) = result.findings
+    assert (finding.verdict, finding.verified, 1 + len(finding.repeats)) == ("miscompile", True, sites)
+    assert len(finding.nodes) <= 8
+    assert on_gpu(result.cure.model, inputs, reference=model).verdict == "healthy"
 
 
 def check_upstream_can_run_it(result, folder, tmp_path):

@@ -38,7 +38,12 @@ def rejects_nonsense(tolerance: Tolerance, expected: Array, parts: Sequence[Part
     def rejects(values: Array) -> bool:
         allowed = tolerance.atol + tolerance.rtol * np.abs(values)
         nonsense = np.zeros_like(values), np.random.default_rng(0).permutation(values)
-        return all((np.abs(each - values) > allowed).any() or (each == values).all() for each in nonsense)
+        # Any index can be the right one, so a tolerance for them has to reject most of the nonsense.
+        least = 0 if is_float(expected.dtype) else 0.9
+        return all(
+            np.sum(np.abs(each - values) > allowed) > least * np.sum(each != values) or (each == values).all()
+            for each in nonsense
+        )
 
     ordinary = wanted if extreme is None else wanted[~extreme]
     return rejects(ordinary) and all(rejects(wanted[part.places]) for part in parts)

@@ -37,7 +37,7 @@ class Allowance:
         self._is_float, self._is_quantity = is_float(expected.dtype), is_quantity
         self._values = as_numbers(expected)
         self._sizes = np.abs(self._values)
-        self._typical = self._by_part(lambda at: _typical_size(self._sizes[at])) if self._is_float else 0.0
+        self._typical = self._by_part(lambda at: typical_size(self._sizes[at])) if self._is_float else 0.0
         # For each element, the furthest and the second furthest that an emulation moved it.
         self._furthest: Array = np.zeros((), np.float32)
         self._second: Array = self._furthest
@@ -78,7 +78,7 @@ class Allowance:
             return np.broadcast_to(MARGIN * moved, self._sizes.shape)
         if moved.ndim:
             # One element's few emulations may all be lucky, so its neighbours' count too.
-            ordinary = (moved < np.inf) & (self._sizes <= _OUTLIER * _typical_size(self._sizes))
+            ordinary = (moved < np.inf) & (self._sizes <= _OUTLIER * typical_size(self._sizes))
             moved = np.maximum(moved, self._by_part(lambda at: self._neighbours(at, ordinary)))
         allowed: Array = MARGIN * (moved + self._floor())
         # No value is wrong where the true one is not finite, or is about to leave the format.
@@ -165,7 +165,7 @@ class IndexAllowance(Allowance):
         return np.take_along_axis(self._candidates, within, axis)
 
 
-def _typical_size(sizes: Array) -> float:
+def typical_size(sizes: Array) -> float:
     # An odd stride does not fall in step with the tensor's axes.
     sample = sizes[:: sizes.size // _SAMPLED | 1]
     sample = np.sort(sample[(sample > 0) & (sample < MASK_SIZE)])

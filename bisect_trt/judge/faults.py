@@ -14,6 +14,7 @@ from bisect_trt.graph.arrays import rounded
 from bisect_trt.judge.judge import Deviation, judge
 from bisect_trt.messages import normalized
 from bisect_trt.result import Cause
+from bisect_trt.tensors.dtypes import is_float
 
 _WRONG_VALUES = ("wrong_values", "inf_or_nan")
 
@@ -117,6 +118,11 @@ class LostPrecision(Fault):
                 feeds[name] = rounded(array, held.numpy)
         if any(not np.array_equal(feeds[name], array) for name, array in case.feeds.items()):
             case = Case.of(case.graph, feeds, case.target)
+        # Made-up values that are too large would show an error too, but not this one.
+        results = case.reference.fetch([name for name in self.marks if name in case.reference.types])
+        floats = (array for array in results.values() if is_float(array.dtype))
+        if self.cause != "overflow" and any(magnitudes(array)[1] > held.largest for array in floats):
+            return None
         return case if self.evidence(case, Run(emulated_outputs(case))) else None
 
     @np.errstate(all="ignore")

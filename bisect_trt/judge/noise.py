@@ -17,6 +17,7 @@ from bisect_trt.graph.arrays import derived, rounded
 from bisect_trt.graph.formats import FP16, FP32, TF32_UNIT, Format, format_of
 from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes
 from bisect_trt.graph.ops import EXACT, MEASURES, MOVES, PRODUCTS, SUMS, seeded, shape_slots
+from bisect_trt.judge.allowance import typical_size
 from bisect_trt.judge.partial_sums import with_partial_sums_rounded
 from bisect_trt.judge.undefined import with_open_results_varied
 from bisect_trt.tensors.dtypes import is_float
@@ -88,7 +89,13 @@ def perturbed(case: Case, exact: set[str], gain: float, seed: int, replayed: Gra
     for node in replayed.nodes:
         name, held = node.writes[0], format_of(graph.dtype(node.writes[0]))
         is_product = node.op in PRODUCTS and held is FP16 and name not in exact
-        if is_product and (units := _fp16_product_units(graph, nodes[node.name])) > _SUM_NOISE["fp16"]:
+        units = _fp16_product_units(graph, nodes[node.name]) if is_product else 0
+        if is_product and _has_subnormals(case, name):
+            # Each partial sum is rounded to the same coarse steps, however small it is.
+            extended.append(node.writing({name: (plain := additions.new_name(like=name))}))
+            size = add("Mul", add("Sign", plain), additions.constant(held.smallest_normal, held.numpy))
+            add("Add", plain, add("Sub", add("Identity", size, noise=units * held.unit), size), result=name)
+        elif units > _SUM_NOISE["fp16"]:
             # Where terms have one sign their noise averages out, but that of partial sums does not.
             extended.append(node.writing({name: (plain := additions.new_name(like=name))}))
             add("Identity", plain, result=name, noise=units * _PARTIAL_SUM_SHARE * held.unit)
@@ -109,6 +116,11 @@ def perturbed(case: Case, exact: set[str], gain: float, seed: int, replayed: Gra
     emulation = emulate(additions.graph_of(extended), tf32=True, noise=noise)
     varied = with_open_results_varied(with_partial_sums_rounded(emulation, long_sums))
     return replace(varied, nodes=tuple(seeded(node, seed) for node in varied.nodes))
+
+
+def _has_subnormals(case: Case, name: str) -> bool:
+    array = case.reference.held.get(name)
+    return array is not None and 0 < typical_size(np.abs(array.reshape(-1))) < FP16.smallest_normal
 
 
 def _fixed_operand_shape(case: Case, product: str) -> tuple[int, ...] | None:

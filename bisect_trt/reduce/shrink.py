@@ -29,7 +29,7 @@ _STRUCTURE: list[Callable[[Search], None]] = [
 # Made-up values are spread evenly, so they survive the shrinking of axes better than real ones.
 _CONTENT: list[Callable[[Search], None]] = [replace_values, shrink_dimensions]
 # A smaller model is cheap enough to build that all guesses can be tried at once.
-_LARGE_MODEL = 4 * WINDOW
+LARGE_MODEL = 4 * WINDOW
 
 
 def start(search: Search, wholes: Sequence[Case], hints: Sequence[Collection[str]] = ()) -> bool:
@@ -42,7 +42,7 @@ def start(search: Search, wholes: Sequence[Case], hints: Sequence[Collection[str
     # Large builds are what cost, so none starts before the small ones have failed. A fault that is not
     # located may be anywhere, and is likelier to fit in a window than to need all that lies behind it.
     stages: list[Sequence[Collection[str]]] = [small, [] if fault.nodes else windows(wholes[0]), [*large, ()]]
-    for stage in stages if len(wholes[0].graph.nodes) > _LARGE_MODEL else [[*near, ()]]:
+    for stage in stages if len(wholes[0].graph.nodes) > LARGE_MODEL else [[*near, ()]]:
         places = [(whole, nodes or whole.node_names) for whole in wholes for nodes in stage]
         if search.adopt_first("guess", places, lambda place: with_nodes(place[0], fault, place[1])):
             return True

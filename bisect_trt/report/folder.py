@@ -85,6 +85,9 @@ def save_checklist(text: str, folder: Path) -> None:
 def load_result(folder: Path) -> Result:
     with _reading(folder / layout.RESULT_FILE) as path:
         record = read_record(path.read_bytes())
+        for finding in record["findings"]:
+            # Version 0.1 looked into one sample only.
+            finding.setdefault("sample", record["sample"])
         reproducers = [finding["reproducer"] for finding in record["findings"]]
         places = {
             folder / layout.subfolder(index, not (plain["synthetic"] or record["include_data"])): plain

@@ -68,7 +68,7 @@ def finding_facts(result: Result, index: int, folder: Path | None, room: Room) -
         yield Fact("Repeats", f"The same at {count(len(finding.repeats), 'other node')}: {names}")
     yield Fact("Cause", finding.explanation)
     if finding.mismatch:
-        sample = f"Sample {result.sample + 1} of {result.samples}, " if result.samples > 1 else ""
+        sample = f"Sample {finding.sample + 1} of {result.samples}, " if result.samples > 1 else ""
         yield Fact("Values", sample + wording.wrong_values(finding.mismatch))
     elif mismatch := shown_mismatch(finding):
         yield Fact("Values", f"In the reproducer, {wording.wrong_values(mismatch)}")

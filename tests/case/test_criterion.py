@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from bisect_trt import Emulator
+from bisect_trt.case.tolerance import rejects_nonsense
+from bisect_trt.result import Tolerance
 from tests.judge.test_judge import Custom, Fused, Kernel, Returns, blame, case, judged, normal
 from tests.planted import Planted, deployed
 from tests.precision.test_faults import checked
@@ -182,3 +184,9 @@ def test_a_fault_of_the_marked_engine_counts_unless_the_outputs_would_have_shown
     assert (result.verdict, finding.harmless, finding.verified) == (verdict, verdict == "healthy", True)
     assert ("does not affect your engine" in summary(result)) == (verdict == "healthy")
     assert (result.save(tmp_path) / "reproducer.zip").exists()
+
+
+def test_indices_get_no_tolerance_that_most_wrong_ones_pass():
+    indices = np.random.default_rng(0).permutation(1000)[:50]
+    assert rejects_nonsense(Tolerance(0, 0), indices, [])
+    assert not rejects_nonsense(Tolerance(661, 0), indices, [])

@@ -147,6 +147,28 @@ def test_fp16_partial_sums_are_healthy(terms, offset):
     assert result.outputs[0].error > 2 * result.outputs[0].predicted_error
 
 
+@pytest.mark.parametrize("terms", [4, 64, 512])
+@pytest.mark.parametrize("scale", [1e-7, 1e-6, 1e-5])
+def test_fp16_partial_sums_among_subnormals_are_rounding_and_a_wrong_sign_is_not(terms, scale):
+    def in_steps(left, right):
+        total = np.float16(0)
+        for at in range(0, terms, step := max(terms // 64, 1)):
+            products = left[:, at : at + step].astype(np.float32) @ right[at : at + step]
+            total = (total + products).astype(np.float16)
+        return total
+
+    weights = {"w": normal(terms, 96) / np.sqrt(terms)}
+    model = case("m = MatMul(x, w) y = Transpose(m)", weights=weights, x=normal(98, terms, scale=scale))
+    subject = case_of(*model, "fp16")
+
+    def deviations(kernel):
+        outputs = Kernel("m", kernel).compute(subject.build.graph, subject.build.feeds)
+        return judge(subject, outputs).deviations
+
+    assert not deviations(in_steps)
+    assert deviations(lambda left, right: -in_steps(left, right)) or scale < 1e-5
+
+
 def edge_filters_on_flat_patches(op):
     """Eight filters of 3 x 16 x 16, each half positive and half negative."""
     signs = np.where(np.arange(16) < 8, 1, -1)[:, None] * np.ones((8, 3, 16, 16))

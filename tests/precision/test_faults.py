@@ -13,7 +13,7 @@ from bisect_trt.backends.emulator import run_emulated
 from bisect_trt.graph.cast import widen
 from bisect_trt.graph.load import load_model
 from bisect_trt.tensors.feeds import load_feeds
-from tests.planted import case
+from tests.planted import GraphBuilder, case
 from tests.reduce.in_process import Builder, _Here
 
 
@@ -389,3 +389,16 @@ def test_the_other_type_is_called_healthy_only_when_it_is():
     assert is_bf16_advised(result_overflows)
     assert not is_bf16_advised(result_overflows, angles_round)
     assert not is_bf16_advised(result_overflows, angles_round, scales=(0.001, 1))
+
+
+def test_the_reproducer_of_an_underflow_does_not_overflow():
+    build = GraphBuilder()
+    tensor = build.input("x", build.random.standard_normal((2, 8, 6, 6), np.float32))
+    for index in range(6):
+        filters = build.constant(build.random.standard_normal((8, 1, 3, 3)) / 200)
+        tensor = build.add(f"conv{index}", "Conv", tensor, filters, group=8, pads=[1] * 4)
+        tensor = build.add(f"relu{index}", "Relu", tensor)
+    result = bisect(*build.model(tensor), "fp16", "emulator", progress=False)
+    assert {finding.cause for finding in result.findings} == {"underflow"}
+    for finding in result.findings:
+        assert all(np.abs(array).max() < 65504 for array in finding.reproducer.expected.values())
