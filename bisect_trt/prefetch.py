@@ -57,6 +57,9 @@ class _Prefetcher:
                 if findings and all(finding.verdict == "precision" for finding in findings):
                     self._finish(self.observed, findings, self.from_suspects)
                 elif findings and has_spare_workers:
+                    # The real search may first wait for the engine's debug tensors.
+                    if not suspects[0].is_located:
+                        self.from_suspects.start(partial(search_for, suspects[0], self.state))
                     self.from_suspects.start(
                         partial(time_in_fp32, self.observed.of(findings[0].sample), self.state)
                     )

@@ -153,7 +153,8 @@ def reduce_case(out: Path, backend: str, jobs: int, deadline: float, case: Case)
         if found.reproducer
     ]
     seconds = round(result.seconds["total"], 1)
-    return {"verdict": result.verdict, "findings": findings, "probes": result.probes, "seconds": seconds}
+    counts = {"probes": result.probes, "seconds": seconds}
+    return {"verdict": result.verdict, "findings": findings, "cured": bool(result.cure), **counts}
 
 
 def read_records(path: Path) -> list[Record]:
@@ -221,6 +222,7 @@ def summary(graphs: list[Record], reductions: list[Record]) -> Iterable[str]:
         yield f"{counts[name]:5} {name}{f': seeds {seeds}' if seeds else ''}"
     found = [finding for reduction in reductions for finding in reduction["findings"]]
     yield f"{len(reductions):5} graphs reduced, to {len(found)} reproducers"
+    yield f"{sum(reduction['cured'] for reduction in reductions):5} cured"
     if found:
         yield f"{sum(not each['findings'] for each in reductions):5} left no reproducer"
         yield f"{sum(0 < each['failures'] == each['runs'] for each in found):5} verified every time"

@@ -53,7 +53,7 @@ class Builder:
     """Builds in a process that is replaced when it crashes or hangs. Equal graphs are built once."""
 
     def __init__(self, cache: Path | None) -> None:
-        self._pool = Pool(cloudpickle.dumps(BuildOnly()), 1)
+        self._pool = Pool(runner := BuildOnly(), cloudpickle.dumps(runner), 1)
         self._errors: Any = dbm.open(str(cache), "c") if cache else {}  # noqa: SIM115
 
     def error(self, subject: Case) -> str:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx
 
@@ -67,19 +68,20 @@ class Search:
         self, label: str, items: Iterable[Item], make: Callable[[Item], Case | None], synthetic: bool = False
     ) -> Item | None:
         """Go on from the first candidate that shows the fault, and return the item that it was made of."""
-
-        def test(item: Item) -> tuple[Case, Evidence | None] | None:
-            try:
-                made = make(item)
-                return self.probe(case) if made and (case := self.fault.prepared(made)) else None
-            except ReferenceFailure:
-                return None
-
-        if not (found := first(test, items, self.state.jobs)):
+        if not (found := first(partial(self.test, make), items, self.state.jobs)):
             return None
         item, (case, evidence) = found
         self.adopt(label, case, evidence, synthetic)
         return item
+
+    def test[Item](
+        self, make: Callable[[Item], Case | None], item: Item
+    ) -> tuple[Case, Evidence | None] | None:
+        try:
+            made = make(item)
+            return self.probe(case) if made and (case := self.fault.prepared(made)) else None
+        except ReferenceFailure:
+            return None
 
     def adopt(self, label: str, case: Case, evidence: Evidence | None, synthetic: bool = False) -> None:
         graph = case.graph

@@ -11,6 +11,7 @@ from bisect_trt.reduce.passes.nodes import (
     drop_outputs,
     drop_readers,
     guesses,
+    thin_out,
     windows,
     with_nodes,
 )
@@ -41,10 +42,13 @@ def start(search: Search, wholes: Sequence[Case], hints: Sequence[Collection[str
     )
     # Large builds are what cost, so none starts before the small ones have failed. A fault that is not
     # located may be anywhere, and is likelier to fit in a window than to need all that lies behind it.
-    stages: list[Sequence[Collection[str]]] = [small, [] if fault.nodes else windows(wholes[0]), [*large, ()]]
+    by_window = [] if fault.nodes else windows(wholes[0])
+    stages: list[Sequence[Collection[str]]] = [small, by_window, [*large, ()]]
     for stage in stages if len(wholes[0].graph.nodes) > LARGE_MODEL else [[*near, ()]]:
         places = [(whole, nodes or whole.node_names) for whole in wholes for nodes in stage]
         if search.adopt_first("guess", places, lambda place: with_nodes(place[0], fault, place[1])):
+            if stage is by_window:
+                thin_out(search)
             return True
     # The fault was seen in one of these, so it comes and goes, or needs the model's own inputs and outputs.
     search.attempts = MOST_ATTEMPTS if search.state.engine.can.miscompile and not search.fresh else 1

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import batched, compress
 
 from bisect_trt.case.case import Case
 from bisect_trt.graph.cut import children, neighbours, parents, rings, sinks
 from bisect_trt.graph.model import Graph, Node
 from bisect_trt.judge.faults import Fault
+from bisect_trt.parallel import in_parallel
 from bisect_trt.reduce.search import Search
 
 # Each of the first rings is a guess, and after that each doubling. Fusions seldom reach far downstream.
 _CLOSE_RINGS, _RINGS_DOWNSTREAM = 4, 3
 # Nodes in a probe that is still small. Half of it holds any one fused kernel.
 WINDOW = 64
+# The lengths of the runs that are dropped from a window, each about one probe for every worker or two.
+_THINNING = (8, 2)
 
 
 def with_nodes(case: Case, fault: Fault, names: Collection[str], frontier: bool = False) -> Case | None:
@@ -57,6 +62,20 @@ def _growing(
             yield frozenset(reached)
     if reached:
         yield frozenset(reached)
+
+
+def thin_out(search: Search) -> None:
+    """Try each run of nodes at once, and drop all that could go alone. Delta debugging takes more rounds."""
+    for length in _THINNING:
+        names = _branch_by_branch(search.best.graph)
+        runs = [set(run) for run in batched(names, length)]
+
+        def without(dropped: set[str], case: Case = search.best) -> Case | None:
+            return with_nodes(case, search.fault, set(case.node_names) - dropped)
+
+        shown = in_parallel(partial(search.test, without), runs, search.state.jobs)
+        if search.adopt_first("nodes", [set[str]().union(*compress(runs, shown))], without) is None:
+            return
 
 
 def drop_nodes(search: Search) -> None:
