@@ -19,7 +19,9 @@ from bisect_trt.locate.screen import Observed
 from bisect_trt.locate.suspects import Located, Suspect, of_engine, of_precision
 from bisect_trt.notes import other_type_notes
 from bisect_trt.parallel import Guesses
-from bisect_trt.reduce.minimize import Explained, search_for
+from bisect_trt.reduce.minimize import explain, first_verification, search_for
+from bisect_trt.reduce.search import Search
+from bisect_trt.reduce.shrink import Settled
 from bisect_trt.result import Finding
 from bisect_trt.state import RunState
 
@@ -63,8 +65,16 @@ class _Prefetcher:
                     self.from_suspects.start(
                         partial(time_in_fp32, self.observed.of(findings[0].sample), self.state)
                     )
-            case Explained(finding) if self.observed and has_spare_workers and len(self.suspects) == 1:
-                self._finish(self.observed, [finding], self.from_suspects)
+            case Settled(search, with_values) if has_spare_workers:
+                search, evidence = search.copy(self.state), search.steps[-1].evidence
+                # A race takes too many fresh processes to spend on a guess.
+                if with_values and evidence and not evidence.is_race:
+                    self.from_suspects.start(partial(first_verification, search))
+                if self.observed and [search.fault] == [f for each in self.suspects for f in each.faults]:
+                    self.from_suspects.start(partial(self._cure, self.observed, self.suspects[0], search))
+
+    def _cure(self, observations: Observations, suspect: Suspect, search: Search) -> None:
+        find_cure(observations, [explain(suspect, search)[0]], self.state)
 
     def _look_into(self, preview: Observation) -> None:
         suspects = of_engine(preview)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from bisect_trt.graph.cut import ancestors
@@ -19,13 +19,6 @@ from bisect_trt.reduce.shrink import settle, shrink, start
 from bisect_trt.reduce.verify import Verification, verify
 from bisect_trt.result import Finding
 from bisect_trt.state import RunState
-
-
-@dataclass(frozen=True)
-class Explained:
-    """A finding that lacks only its verification."""
-
-    finding: Finding
 
 
 def minimize(suspect: Suspect, state: RunState) -> Finding:
@@ -67,24 +60,31 @@ def _conclude(suspect: Suspect, search: Search) -> tuple[Finding, Verification, 
     state, reduced = search.state, search.best
     state.progress.begin("verify")
     # Nearly always the first verification holds, so this need not wait for it.
-    explained = in_background(partial(_explain, suspect, search.copy()))
-    verification = settle(search, verify(search), partial(start, search, suspect.wholes, suspect.hints))
+    explained = in_background(partial(explain, suspect, search.copy()))
+    verification = settle(
+        search, first_verification(search), partial(start, search, suspect.wholes, suspect.hints)
+    )
     if (public := AnonymizedBuild(search.best, state.options.anonymize)).is_changed:
         verification = verify(search, partial(public.trial, search))
     has_held = search.best is reduced and search.attempts == 1
-    finding, experiments = explained.result() if has_held else _explain(suspect, search)
+    finding, experiments = explained.result() if has_held else explain(suspect, search)
     return finding, verification, experiments
 
 
-def _explain(suspect: Suspect, search: Search) -> tuple[Finding, Experiments]:
+def first_verification(search: Search) -> Verification:
+    return search.state.cache.answer(("verification", search.digest(search.best)), partial(verify, search))
+
+
+def explain(suspect: Suspect, search: Search) -> tuple[Finding, Experiments]:
     """What the fault depends on, which node is to blame, and where else it is."""
-    experiments = experiment(search.best, suspect.finding.verdict, search.attempts, search.state)
+    state, verdict = search.state, suspect.finding.verdict
+    work = partial(experiment, search.best, verdict, search.attempts, state)
+    experiments = state.cache.answer(("experiments", search.digest(search.best)), work)
     evidence = search.steps[-1].evidence or search.trial(search.best)
     finding = replace(_placed(suspect, search, evidence, experiments), hidden_by=experiments.hiding)
     if finding.verdict != "precision":
         sites = find_repeats(search, suspect.wholes[0], finding.node)
         finding = with_sites(finding, sites, suspect.wholes[0].graph)
-        search.state.emit(Explained(finding))
     return finding, experiments
 
 

@@ -51,10 +51,10 @@ class Search:
     def best(self) -> Case:
         return self.steps[-1].case
 
-    def copy(self) -> "Search":
+    def copy(self, state: RunState | None = None) -> "Search":
         """As it stands now, whatever becomes of this one."""
         other = copy.copy(self)
-        other.steps = list(self.steps)
+        other.steps, other.state = list(self.steps), state or self.state
         return other
 
     def trial(self, case: Case, fresh: bool = False) -> Evidence | None:
@@ -103,9 +103,13 @@ class Search:
         def evidence() -> Evidence | None:
             return next(filter(None, (self.trial(case, self.fresh) for _ in range(self.attempts))), None)
 
-        context = (self._fault_digest, self.state.engine.digest(case.build), self.attempts, self.fresh)
-        shown = self.state.cache.probe(hashlib.sha256(repr(context).encode()).hexdigest()[:32], evidence)
+        shown = self.state.cache.probe(self.digest(case), evidence)
         return (case, None if shown is True else shown) if shown else None
+
+    def digest(self, case: Case) -> str:
+        """Of all that decides what the case shows in this search."""
+        context = (self._fault_digest, self.state.engine.digest(case.build), self.attempts, self.fresh)
+        return hashlib.sha256(repr(context).encode()).hexdigest()[:32]
 
 
 def rebuilt(case: Case, graph: Graph, feeds: Tensors) -> Case | None:

@@ -1,6 +1,7 @@
 """One whole reduction: where it starts, its passes, and what is done when the result does not hold."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
 from bisect_trt.case.case import Case
 from bisect_trt.races import MOST_ATTEMPTS, attempts_for
@@ -33,6 +34,14 @@ _CONTENT: list[Callable[[Search], None]] = [replace_values, shrink_dimensions]
 LARGE_MODEL = 4 * WINDOW
 
 
+@dataclass(frozen=True)
+class Settled:
+    """The best candidate's nodes are likely to be final, and perhaps its values too."""
+
+    search: Search
+    with_values: bool
+
+
 def start(search: Search, wholes: Sequence[Case], hints: Sequence[Collection[str]] = ()) -> bool:
     """Find a first candidate: a guess if one shows the fault, or else all of one of `wholes`."""
     fault, search.from_model = search.fault, wholes[0].reference.from_model
@@ -58,8 +67,14 @@ def start(search: Search, wholes: Sequence[Case], hints: Sequence[Collection[str
 def shrink(search: Search) -> None:
     """Run the passes until none finds anything."""
     # A candidate that was tried before is recalled, so a round that finds nothing costs few probes.
-    while _changes(search, _STRUCTURE) or _changes(search, _CONTENT):
+    while True:
+        while _changes(search, _STRUCTURE):
+            prepare_for_a_race(search)
+        search.state.emit(Settled(search.copy(), with_values=False))
+        if not _changes(search, _CONTENT):
+            return
         prepare_for_a_race(search)
+        search.state.emit(Settled(search.copy(), with_values=True))
 
 
 def settle(search: Search, verification: Verification, start_again: Callable[[], bool]) -> Verification:

@@ -16,8 +16,9 @@ from bisect_trt.tensors.spec import Tensors
 
 # Executions of a race may all differ, and each one that is returned has to be judged.
 _MOST_VARIANTS = 3
-# The quickest of so many executions is taken for the latency.
-_FEWEST_TIMED = 8
+# The latency is that of the quickest execution. A few more are spread out in time, so that some fall after
+# those of another worker, which would share the GPU.
+_TIMED, _PAUSE_SECONDS = 8, 0.008
 # Larger outputs take longer to copy back than the engine takes to run.
 _SMALL_OUTPUT_BYTES = 4 << 20
 # A kernel cache is kept only for an engine this small, since it may hold the weights on the GPU.
@@ -119,7 +120,8 @@ class _Execution:
             if len(variants) == _MOST_VARIANTS:
                 break
         # The first execution loads the kernels, so it says nothing of the engine's speed.
-        while job.timed and len(self.latencies) < _FEWEST_TIMED:
+        for _ in range(_TIMED if job.timed else 0):
+            time.sleep(0 if job.thorough and repeat else _PAUSE_SECONDS)
             self._execute(allocator)
         return list(variants.values())
 
