@@ -30,6 +30,8 @@ from bisect_trt.state import RunState
 _REMEDIES_AT_ONCE = 3
 # The fp32 engine is built only to be timed, so it may add no more than this share to the run.
 _WAIT_FOR_FP32 = 0.05
+# A cure that seems to take this many times as long as the uncured engine is worth a second build.
+_TIMED_AGAIN = 1.2
 
 
 @dataclass(frozen=True)
@@ -114,11 +116,6 @@ class _Trial:
         if failing.case.whole and state.engine.run(cured.build).failure:
             return None
         outcomes = [self._outcome(each, remedy, 0) for each in self._observations.in_depth]
-        latencies, own = None, self._outcome(failing, remedy, 0).latency
-        if own and failing.run.latency:
-            is_timed = wait([fp32_latency], _WAIT_FOR_FP32 * state.progress.elapsed).done
-            in_fp32 = fp32_latency.result() if is_timed and not fp32_latency.exception() else None
-            latencies = Latencies(own, failing.run.latency, in_fp32)
         return Cure(
             keep_fp32=cured.graph.in_order(cured.target.keep_fp32),
             mark_outputs=remedy.mark_outputs,
@@ -127,8 +124,19 @@ class _Trial:
             scores={name: scores for each in outcomes for name, scores in each.scores.items()},
             rewritten=remedy.rewrite,
             settings=remedy.settings,
-            latencies=latencies,
+            latencies=self._latencies(remedy, fp32_latency),
         )
+
+    def _latencies(self, remedy: Remedy, fp32_latency: Future[float | None]) -> Latencies | None:
+        own, uncured = self._outcome(self._failing, remedy, 0).latency, self._failing.run.latency
+        if not (own and uncured):
+            return None
+        # It ran beside other remedies, which can only have slowed it.
+        if own > _TIMED_AGAIN * uncured and not Latencies(own, uncured, None).is_close_to(uncured):
+            own = min(own, self._outcome(self._failing, remedy, 1).latency or own)
+        is_timed = wait([fp32_latency], _WAIT_FOR_FP32 * self._state.progress.elapsed).done
+        in_fp32 = fp32_latency.result() if is_timed and not fp32_latency.exception() else None
+        return Latencies(own, uncured, in_fp32)
 
     def _nodes_for_precision(self, asks_engine: bool) -> tuple[str, ...] | None:
         """Each observation adds the nodes that it needs besides. None if one has no cure."""

@@ -67,8 +67,11 @@ class _Prefetcher:
                     )
             case Settled(search, with_values) if has_spare_workers:
                 search, evidence = search.copy(self.state), search.steps[-1].evidence
+                # A wrong guess may have used up the spare worker.
+                if not with_values:
+                    self.state.engine.warm_up(search.best.target.settings)
                 # A race takes too many fresh processes to spend on a guess.
-                if with_values and evidence and not evidence.is_race:
+                elif evidence and not evidence.is_race:
                     self.from_suspects.start(partial(first_verification, search))
                 if self.observed and [search.fault] == [f for each in self.suspects for f in each.faults]:
                     self.from_suspects.start(partial(self._cure, self.observed, self.suspects[0], search))

@@ -181,10 +181,24 @@ def test_another_optimization_level_is_a_cure_and_the_engine_is_timed(monkeypatc
     assert (result.cure.settings.optimization_level, result.keep_fp32) == (2, [])
     text = " ".join(str(result).split())
     assert "--builderOptimizationLevel=2" in text
-    assert "takes 2 ms: as fast as fp16, 2.5 times as fast as fp32" in text
+    assert "takes 2 ms: about as fast as fp16, 2.5 times as fast as fp32" in text
+
+
+def test_a_cure_that_was_timed_on_a_busy_gpu_is_timed_again(monkeypatch):
+    slowdowns, run = [3], Engine.run
+
+    def busy_once(engine, build, **how):
+        done = run(engine, build, **how)
+        is_busy = done.latency and build.settings.optimization_level == 2 and slowdowns
+        return replace(done, latency=done.latency * slowdowns.pop()) if is_busy else done
+
+    monkeypatch.setattr(Engine, "run", busy_once)
+    result = on(WrongAtItsLevel(), monkeypatch, "ok_transposed_attention")
+    assert (result.cure.latencies.cured, slowdowns) == (2e-3, [])
 
 
 def test_the_speed_of_a_cure_in_words():
-    assert speed(Latencies(0.00103, 0.001, 0.0012), "bf16").endswith(
+    assert speed(Latencies(1.3e-4, 4e-5, None), "bf16").endswith("about as fast as bf16.")
+    assert speed(Latencies(0.0103, 0.01, 0.012), "bf16").endswith(
         "3% slower than bf16, 17% faster than fp32."
     )

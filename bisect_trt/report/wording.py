@@ -150,8 +150,8 @@ def speed(latencies: Latencies, precision: str) -> str:
 
     def beside(other: float, name: str) -> str:
         ratio = latencies.cured / other
-        if abs(ratio - 1) < _SAME_SPEED:
-            return f"as fast as {name}"
+        if abs(ratio - 1) < _SAME_SPEED or latencies.is_close_to(other):
+            return f"about as fast as {name}"
         if ratio > 1:
             return f"{ratio - 1:.0%} slower than {name}"
         return (
