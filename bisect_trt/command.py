@@ -1,9 +1,10 @@
 """What the command does with its flags: one call and one folder for each model, and the exit status."""
 
 import glob
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TextIO
@@ -14,7 +15,7 @@ from bisect_trt.api import run
 from bisect_trt.batch import check_in_turn
 from bisect_trt.errors import InputError
 from bisect_trt.options import Options
-from bisect_trt.parallel import in_background
+from bisect_trt.parallel import in_background, outlasting_an_interrupt
 from bisect_trt.report import layout
 from bisect_trt.report.checklist import render_checklist
 from bisect_trt.report.folder import check_folder, save_checklist, save_run
@@ -34,6 +35,8 @@ class Command:
     out: Path | None
     as_json: bool
     options: Options
+    # While a result was being saved, which must not lose it. No further model is begun.
+    _interrupted: threading.Event = field(default_factory=threading.Event)
 
     def execute(self, stdout: TextIO) -> int:
         if len(self.models) > 1 and len(self.inputs) not in (0, 1, len(self.models)):
@@ -68,6 +71,8 @@ class Command:
         return exit_status(*outcomes)
 
     def _check(self, model: Path, inputs: Sequence[Path], folder: Path) -> Result:
+        if self._interrupted.is_set():
+            raise KeyboardInterrupt
         inputs = [_for_model(path, model) for path in inputs]
         reference, observed = (
             path and _for_model(Path(path), model) for path in (self.options.reference, self.options.observed)
@@ -78,7 +83,8 @@ class Command:
         )
         result = run(model, inputs or None, options)
         # A folder that the user named is theirs to reuse.
-        if aside := save_run(result, folder, model, self._paths_read, keep_other=folder != self.out):
+        save = partial(save_run, result, folder, model, self._paths_read, keep_other=folder != self.out)
+        if aside := outlasting_an_interrupt(in_background(save), self._interrupted.set):
             tell(f"{folder} held the result of another model, which is now in {aside}")
         return result
 

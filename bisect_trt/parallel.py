@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar, copy_context
 from functools import partial
 from itertools import islice
@@ -13,6 +13,8 @@ _stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 # One event for each guess that the current work rests on.
 _wrong_guesses: ContextVar[tuple[threading.Event, ...]] = ContextVar("wrong_guesses", default=())
 _priority = ContextVar("priority", default=0)
+# The system may hand a signal to any thread, and Python acts on it only when the main one wakes.
+_WAKE_SECONDS = 0.1
 
 
 class Stopped(Exception):
@@ -74,6 +76,21 @@ def stoppable[Found](work: Callable[[], Found], stop: threading.Event) -> Future
         return work()
 
     return in_background(watched)
+
+
+def outlasting_an_interrupt[Found](running: Future[Found], on_interrupt: Callable[[], None]) -> Found:
+    """Waits for the result. Only a second Ctrl-C ends the wait."""
+
+    def awaited() -> Found:
+        while not running.done():
+            wait([running], _WAKE_SECONDS)
+        return running.result()
+
+    try:
+        return awaited()
+    except KeyboardInterrupt:
+        on_interrupt()
+        return awaited()
 
 
 def in_background[Found](work: Callable[[], Found]) -> Future[Found]:

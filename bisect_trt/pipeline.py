@@ -1,7 +1,6 @@
 """The steps of a run, top to bottom."""
 
 import threading
-from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from bisect_trt.cure import find_cure
 from bisect_trt.errors import MachineError
 from bisect_trt.locate.screen import observe_samples
 from bisect_trt.locate.suspects import locate
-from bisect_trt.parallel import Stopped, stoppable
+from bisect_trt.parallel import Stopped, outlasting_an_interrupt, stoppable
 from bisect_trt.prefetch import prefetching
 from bisect_trt.result import Finding, Result
 from bisect_trt.state import RunState
@@ -20,8 +19,6 @@ from bisect_trt.triage import hidden_behind, left_by, minimize_each
 
 # Each finds a fault that the last one hid, at the cost of several builds of the whole model.
 _MOST_ROUNDS = 8
-# The system may hand a signal to any thread, and Python acts on it only when the main one wakes.
-_WAKE_SECONDS = 0.1
 
 
 def diagnose(workload: Workload, state: RunState) -> Result:
@@ -45,25 +42,21 @@ def run_pipeline(model: Any, inputs: Any, state: RunState) -> Result:
     alarm = threading.Timer(state.options.time_limit or 0, state.stop)
     if state.options.time_limit:
         alarm.start()
-    interrupt = None
+    interrupted = threading.Event()
+
+    def interrupt() -> None:
+        interrupted.set()
+        state.stop()
+
     try:
         workload = prepare(model, inputs, state.options)
         with prefetching(workload, state) as listener:
             running = stoppable(partial(diagnose, workload, replace(state, emit=listener)), state.stop_flag)
-            try:
-                return _awaited(running)
-            except KeyboardInterrupt as first:
-                interrupt = first
-                state.stop()
-                return _awaited(running)
+            return outlasting_an_interrupt(running, interrupt)
     except Stopped:
-        raise interrupt or MachineError("The time limit ran out before there was a verdict.") from None
+        if interrupted.is_set():
+            raise KeyboardInterrupt from None
+        raise MachineError("The time limit ran out before there was a verdict.") from None
     finally:
         alarm.cancel()
         state.close()
-
-
-def _awaited(running: Future[Result]) -> Result:
-    while not running.done():
-        wait([running], _WAKE_SECONDS)
-    return running.result()

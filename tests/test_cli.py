@@ -1,6 +1,8 @@
 """The command, run as a user runs it."""
 
+import _thread
 import html
+import io
 import json
 import os
 import re
@@ -9,6 +11,8 @@ import shlex
 import shutil
 import signal
 import subprocess
+import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +22,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from bisect_trt import Result
+from bisect_trt.command import Command
+from bisect_trt.options import Options
+from bisect_trt.report.folder import save_run
 from bisect_trt.tensors.feeds import load_observed
 from bisect_trt.text import printable
 from tests.planted import case, chain
@@ -268,6 +275,25 @@ def test_an_interrupt_before_the_verdict_is_no_answer(shell, by, send, request):
     request.addfinalizer(partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
     done = shell.interrupt(HEALTHY, "--backend", "backends:Stalls", "--jobs", "1", by=by, send=send)
     assert_one_line(done, 3, "Interrupted")
+
+
+@pytest.mark.parametrize("models", [[OVERFLOW], [OVERFLOW, HEALTHY]])
+def test_an_interrupt_while_saving_loses_no_result_and_begins_no_other_model(models, tmp_path, monkeypatch):
+    heard = threading.Event()
+
+    def interrupted(*arguments, **keywords):
+        # Until the main thread has begun to wait.
+        time.sleep(0.5)
+        _thread.interrupt_main()
+        assert heard.wait(30)
+        return save_run(*arguments, **keywords)
+
+    monkeypatch.setattr("bisect_trt.command.save_run", interrupted)
+    options = Options("fp16", "emulator", progress=False)
+    call = Command(list(map(Path, models)), [Path("inputs.json")], tmp_path, True, options, heard)
+    assert call.execute(io.StringIO()) == 1
+    (saved,) = tmp_path.rglob("result.json")
+    assert Result.load(saved.parent).findings[0].verified
 
 
 def test_several_models_end_in_one_checklist(shell):
