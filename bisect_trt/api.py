@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from inspect import signature
 from typing import TYPE_CHECKING, Any
@@ -75,5 +76,7 @@ def run(model: Any, inputs: Any, options: Options) -> Result:
         # Imported only now, so that onnx loads while the workers do.
         from bisect_trt.pipeline import run_pipeline
         from bisect_trt.state import RunState
+        from bisect_trt.tensors.paths import paths_among
 
-        return run_pipeline(model, inputs, RunState.open(options, workers, tracker))
+        result = run_pipeline(model, inputs, RunState.open(options, workers, tracker))
+        return replace(result, paths_read=paths_among([model, inputs, options.reference, options.observed]))

@@ -275,6 +275,8 @@ class Result:
     probes: int = 0
     # Wall time by step, and in all under "total".
     seconds: dict[str, float] = field(default_factory=dict)
+    # The files that the run read, which `save` must not replace. They are not stored.
+    paths_read: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def backend(self) -> str:

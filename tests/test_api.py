@@ -200,3 +200,17 @@ def test_a_bad_keyword_is_named(keywords):
 def test_every_option_is_a_keyword_and_every_public_name_resolves():
     assert {"model", "inputs", *Options.__dataclass_fields__} == set(signature(bisect).parameters)
     assert all(getattr(bisect_trt, name).__name__ == name for name in bisect_trt.__all__)
+
+
+def test_saving_does_not_replace_a_file_that_the_run_read(tmp_path):
+    model, inputs, _ = case("layer_norm_pow")
+    options = {"backend": "emulator", "progress": False}
+    bisect(model, inputs, "fp16", **options).save(tmp_path)
+    fixed = (tmp_path / "fixed.onnx").read_bytes()
+    again = bisect(tmp_path / "fixed.onnx", inputs, **options)
+    of_reproducer = bisect((tmp_path / "minimal.onnx"), [tmp_path / "inputs.json"], **options)
+    for result in again, of_reproducer:
+        with pytest.raises(InputError, match="would replace"):
+            result.save(tmp_path)
+    assert (tmp_path / "fixed.onnx").read_bytes() == fixed
+    assert "paths_read" not in (again.save(tmp_path.with_name("other")) / "result.json").read_text()

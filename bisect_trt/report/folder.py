@@ -46,6 +46,7 @@ def check_folder(folder: Path, inputs: Iterable[str | os.PathLike[str]] = ()) ->
 
 
 def save_result(result: Result, folder: Path) -> Path:
+    check_folder(folder, result.paths_read)
     with _writing_to(folder), replacing_result(folder) as staging:
         _write_result(result, staging)
     return folder

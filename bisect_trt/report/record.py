@@ -69,7 +69,7 @@ def add_tensors(record: Record, data: bytes) -> None:
 
 
 def _record(result: Result) -> Record:
-    record: Record = to_plain(result, omit=_BINARY_FIELDS)
+    record: Record = to_plain(result, omit=(*_BINARY_FIELDS, "paths_read"))
     for finding, plain in zip(result.findings, record["findings"], strict=True):
         if reproducer := finding.reproducer:
             # Polygraphy's files hold bf16 as fp32, so the types are kept here.

@@ -57,6 +57,14 @@ def paths_named(path: Path) -> list[Path]:
     return list(filter(os.path.exists, named))
 
 
+def paths_among(source: object) -> tuple[str, ...]:
+    """The files and folders in an argument of the library, wherever the caller's folder is later."""
+    if isinstance(source, list | tuple):
+        return tuple(path for each in source for path in paths_among(each))
+    named = paths_named(Path(source)) if isinstance(source, str | os.PathLike) else []
+    return tuple(map(os.path.abspath, named))
+
+
 def _matched(pattern: Path) -> list[Path]:
     matched = matches(pattern)
     if found := _sample_files(matched) or list(filter(os.path.isdir, matched)):
