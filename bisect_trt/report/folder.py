@@ -46,8 +46,8 @@ def check_folder(folder: Path, inputs: Iterable[str | os.PathLike[str]] = ()) ->
 
 
 def save_result(result: Result, folder: Path) -> Path:
-    check_folder(folder, result.paths_read)
     with _writing_to(folder), replacing_result(folder) as staging:
+        refuse_losing(own_files(folder), result.paths_read)
         _write_result(result, staging)
     return folder
 
