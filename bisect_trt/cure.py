@@ -132,7 +132,7 @@ class _Trial:
         if not (own and uncured):
             return None
         # It ran beside other remedies, which can only have slowed it.
-        if own > _TIMED_AGAIN * uncured and not Latencies(own, uncured, None).is_close_to(uncured):
+        if own > _TIMED_AGAIN * uncured and not Latencies.are_close(own, uncured):
             own = min(own, self._outcome(self._failing, remedy, 1).latency or own)
         is_timed = wait([fp32_latency], _WAIT_FOR_FP32 * self._state.progress.elapsed).done
         in_fp32 = fp32_latency.result() if is_timed and not fp32_latency.exception() else None
@@ -145,7 +145,7 @@ class _Trial:
             if search := self._search(each, keep, asks_engine):
                 if not search.cure:
                     return None
-                keep += search.cure.nodes
+                keep += search.cure
         return keep
 
     def _search(

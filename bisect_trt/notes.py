@@ -99,9 +99,9 @@ def _why_no_cure(observation: Observation, search: Fp32Search, state: RunState) 
     kept = search.cure
     checkpoint()
     if kept and not state.engine.can.build:
-        yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept.nodes)}."
+        yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept)}."
     elif kept:
-        yield f"Keeping {few_names(kept.nodes)} in fp32 should cure this sample, but it failed the check."
+        yield f"Keeping {few_names(kept)} in fp32 should cure this sample, but it failed the check."
     else:
         if search.nearby:
             yield f"Keeping {few_names(search.nearby)} in fp32 lessens the error, but leaves a fault."

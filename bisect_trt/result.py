@@ -168,9 +168,10 @@ class Latencies:
     uncured: float
     fp32: float | None
 
-    def is_close_to(self, other: float) -> bool:
+    @staticmethod
+    def are_close(one: float, other: float) -> bool:
         """Launching an engine varies by up to a tenth of a millisecond while other workers use the GPU."""
-        return abs(self.cured - other) < 1e-4
+        return abs(one - other) < 1e-4
 
 
 @dataclass(frozen=True)

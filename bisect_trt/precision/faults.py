@@ -54,7 +54,7 @@ def _losses(search: Fp32Search) -> list[Loss]:
         # Only the cure can tell which of these nodes matter.
         with suppress(Stopped):
             if cure := search.cure:
-                needed, losses = cure.nodes, [loss for loss in losses if loss.source in cure.nodes]
+                needed, losses = cure, [loss for loss in losses if loss.source in cure]
     losses.sort(key=lambda loss: graph.position[loss.source])
     if losses:
         return losses

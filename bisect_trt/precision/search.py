@@ -8,7 +8,6 @@ beforehand, so the search can be stopped at any moment. To try other sets, add t
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -38,13 +37,6 @@ _NOTICEABLY = 1.5
 _WITH_ROOM = 0.5
 # Half of an emulation holds Python's lock, and onnxruntime spreads the other half over the cores itself.
 _EMULATIONS_AT_ONCE = 2
-
-
-@dataclass(frozen=True)
-class Fp32Set:
-    """No kind of site can be dropped from it, except those that make room for larger values."""
-
-    nodes: tuple[str, ...]
 
 
 class Fp32Search:
@@ -116,12 +108,15 @@ class Fp32Search:
         return self._is_within(self._best_nearby[1])
 
     @cached_property
-    def cure(self) -> Fp32Set | None:
-        """The nodes that bring every output within the bound, if any do."""
+    def cure(self) -> tuple[str, ...]:
+        """The nodes that bring every output within the bound. Empty if none do.
+
+        No kind of site can be dropped from them, except those that make room for larger values.
+        """
         nodes = self.nearby if self.is_cured_nearby else self._wide_cure()
         # Trimming may have been stopped.
         checkpoint()
-        return Fp32Set(with_room(self.case, self._emulated, nodes)) if nodes else None
+        return with_room(self.case, self._emulated, nodes) if nodes else ()
 
     def _wide_cure(self) -> tuple[str, ...]:
         *wider, everything = (each.nodes for each in self._neighbourhoods() if each.radius > REACH)

@@ -150,7 +150,7 @@ def speed(latencies: Latencies, precision: str) -> str:
 
     def beside(other: float, name: str) -> str:
         ratio = latencies.cured / other
-        if abs(ratio - 1) < _SAME_SPEED or latencies.is_close_to(other):
+        if abs(ratio - 1) < _SAME_SPEED or Latencies.are_close(latencies.cured, other):
             return f"about as fast as {name}"
         if ratio > 1:
             return f"{ratio - 1:.0%} slower than {name}"
