@@ -12,7 +12,7 @@ from bisect_trt.result import Cure, Finding, Result, TensorRow, Verdict
 from bisect_trt.settings import Precision
 from bisect_trt.state import RunState
 
-_GRAVEST_FIRST: list[Verdict] = ["crash", "hang", "build_failure", "miscompile", "precision"]
+_GRAVEST_FIRST: list[Verdict] = ["crash", "hang", "build_failure", "miscompile", "precision", "integration"]
 _LOW_PRECISIONS: dict[Format, Precision] = {FP16: "fp16", BF16: "bf16"}
 
 

@@ -124,6 +124,7 @@ class _Trial:
             scores={name: scores for each in outcomes for name, scores in each.scores.items()},
             rewritten=remedy.rewrite,
             settings=remedy.settings,
+            profile=remedy.profile,
             latencies=self._latencies(remedy, fp32_latency),
         )
 

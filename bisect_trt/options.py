@@ -32,6 +32,14 @@ class Options:
     reference: Any = None
     observed: Any = None
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    min_shapes: Any = None
+    opt_shapes: Any = None
+    max_shapes: Any = None
+    outputs: Sequence[str] = ()
+    engine: str | os.PathLike[str] | None = None
+    also_python: Sequence[str | os.PathLike[str]] = ()
+    compile: Any = None
+    compile_options: Mapping[str, Any] = field(default_factory=dict)
     keep_fp32: Sequence[str] = ()
     atol: float | None = None
     rtol: float | None = None
@@ -68,7 +76,8 @@ class Options:
             raise InputError(f"shapes must be a dict, such as {{'x': (1, 3)}}, not {self.shapes!r}.")
         if not isinstance(self.progress, bool) and not callable(self.progress):
             raise InputError(f"progress must be True, False or a function, not {self.progress!r}.")
-        for name, kind in ("keep_fp32", str), ("plugins", str | os.PathLike):
+        paths: Any = (str, os.PathLike)
+        for name, kind in ("keep_fp32", str), ("outputs", str), ("plugins", paths), ("also_python", paths):
             value = getattr(self, name)
             items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
             if not all(isinstance(item, kind) for item in items):

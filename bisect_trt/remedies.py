@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from bisect_trt.case.case import Case
+from bisect_trt.case.profile import with_other_opts
 from bisect_trt.graph.cut import adjacent
 from bisect_trt.graph.formats import FP32
 from bisect_trt.graph.rewrites import can_rewrite, rewritten
 from bisect_trt.result import Cure, Finding
-from bisect_trt.settings import Settings
+from bisect_trt.settings import Profile, Settings
 
 # Each tensor that is tried as an output costs a build of the whole model.
 _MOST_MARKS = 3
@@ -25,10 +26,11 @@ class Remedy:
     mark_outputs: tuple[str, ...] = ()
     rewrite: tuple[str, ...] = ()
     settings: Settings | None = None
+    profile: Profile | None = None
 
     @staticmethod
     def of(cure: Cure) -> "Remedy":
-        return Remedy(cure.keep_fp32, cure.mark_outputs, cure.rewritten, cure.settings)
+        return Remedy(cure.keep_fp32, cure.mark_outputs, cure.rewritten, cure.settings, cure.profile)
 
     @staticmethod
     def joined(remedies: Sequence["Remedy"]) -> "Remedy":
@@ -40,6 +42,7 @@ class Remedy:
             union(each.mark_outputs for each in remedies),
             union(each.rewrite for each in remedies),
             next((each.settings for each in remedies if each.settings), None),
+            next((each.profile for each in remedies if each.profile is not None), None),
         )
 
     def __call__(self, case: Case) -> Case:
@@ -48,7 +51,11 @@ class Remedy:
             changed = Case.of(graph, case.feeds, case.target)
             case = replace(case, graph=changed.graph, reference=changed.reference)
         if self.settings:
-            case = replace(case, target=replace(case.target, settings=self.settings))
+            settings = replace(self.settings, profile=case.target.settings.profile)
+            case = replace(case, target=replace(case.target, settings=settings))
+        # A case that is pinned stays so, since its shapes may lie outside the range.
+        if self.profile is not None and case.target.settings.profile:
+            case = case.with_profile(self.profile)
         marks = [name for name in self.mark_outputs if name in case.graph.producer]
         return case.keeping(self.keep_fp32).marking(marks)
 
@@ -57,11 +64,16 @@ def remedies_for(case: Case, faults: Sequence[Finding], has_settings: bool) -> I
     """For all faults at once, those that cost the engine least first."""
     options = [list(_options(case, fault)) for fault in faults]
     last: list[Remedy] = []
+    own = case.target.settings
+    needs_profile = any(fault.reproducer and fault.reproducer.profile for fault in faults)
+    if needs_profile:
+        yield from ([Remedy(profile=other)] for other in with_other_opts(own.profile, case.feeds))
     if all(options):
         for level in zip_longest(*options):
             chosen = (option or fallback[-1] for option, fallback in zip(level, options, strict=True))
             yield (last := list(dict.fromkeys(remedy for option in chosen for remedy in option)))
-    own = case.target.settings
+    if needs_profile:
+        yield [Remedy(profile=())]
     if has_settings:
         # Nodes in fp32 still take the kernels of the tensor cores while TF32 is allowed.
         if own.tf32 and last:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from bisect_trt.settings import Precision, Runtime, Settings
+from bisect_trt.settings import Precision, Profile, Runtime, Settings
 from bisect_trt.tensors.spec import Tensors
 
 if TYPE_CHECKING:
@@ -15,20 +15,32 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
-Verdict = Literal["healthy", "precision", "miscompile", "build_failure", "crash", "hang", "untested"]
+Verdict = Literal[
+    "healthy", "precision", "miscompile", "build_failure", "crash", "hang", "integration", "untested"
+]
 Cause = Literal[
     "overflow",
     "underflow",
     "rounding",
     "cancellation",
     "accumulation",
+    "quantization",
     "wrong_values",
     "inf_or_nan",
     "wrong_shape",
     "wrong_type",
     "build_failure",
+    "unsupported",
     "crash",
     "hang",
+    # Of the code around an engine.
+    "layout",
+    "swapped_channels",
+    "data_type",
+    "swapped_buffers",
+    "first_item_only",
+    "unwritten_buffer",
+    "stale_buffer",
 ]
 
 
@@ -112,6 +124,8 @@ class Reproducer:
     from_builder: bool = False
     crash_code: str | None = None
     timeout: int | None = None
+    # Of its own inputs, where the fault needs axes that stay dynamic.
+    profile: Profile = ()
 
 
 @dataclass(frozen=True)
@@ -193,6 +207,8 @@ class Cure:
     # The builder's settings, where the cure needs others than the user's.
     settings: Settings | None = None
     latencies: Latencies | None = None
+    # Another profile than the one that was tested. An empty one pins every axis.
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """How engines are built, and what builds them. Workers import this, so it stays light."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
@@ -20,6 +20,20 @@ TENSORRTS = {
 
 
 @dataclass(frozen=True)
+class ShapeRange:
+    """The shapes of one input that an engine is built for."""
+
+    input: str
+    min: tuple[int, ...]
+    opt: tuple[int, ...]
+    max: tuple[int, ...]
+
+
+# An input that it leaves out is pinned to the shape that is fed.
+Profile = tuple[ShapeRange, ...]
+
+
+@dataclass(frozen=True)
 class Settings:
     # Strong: the types are in the graph. Weak (TensorRT 10): an fp32 graph and a builder flag.
     typing: Typing = "strong"
@@ -30,6 +44,8 @@ class Settings:
     workspace_mib: int | None = None
     plugins: tuple[str, ...] = ()
     device: int = 0
+    # Left out of the text by which saved probes and caches know their settings.
+    profile: Profile = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from bisect_trt.graph.formats import FP32, Format
 from bisect_trt.graph.model import LOW_TYPES, Graph, Node, TensorType, all_nodes
 from bisect_trt.graph.ops import shape_operands, shaped_by_values, static_tensors
 from bisect_trt.graph.sites import Sites
-from bisect_trt.settings import Settings
+from bisect_trt.settings import Profile, Settings
 from bisect_trt.tensors.dtypes import is_text
 from bisect_trt.tensors.spec import Array, Tensors
 
@@ -34,6 +34,8 @@ class Target:
     keep_fp32: frozenset[str] = frozenset()
     # Nodes that no engine would run in 16 bits, each with the reason.
     pinned: Mapping[str, str] = field(default_factory=dict)
+    # False only where TF32 is known to be off. Some engines use it though their settings do not ask for it.
+    may_use_tf32: bool = True
 
     @property
     def is_weak(self) -> bool:
@@ -204,6 +206,11 @@ class Case:
 
     def keeping(self, nodes: Iterable[str]) -> Case:
         return replace(self, target=replace(self.target, keep_fp32=self.target.keep_fp32.union(nodes)))
+
+    def with_profile(self, profile: Profile) -> Case:
+        return replace(
+            self, target=replace(self.target, settings=replace(self.target.settings, profile=profile))
+        )
 
     def in_fp32(self, tf32: bool = False) -> Case:
         settings = replace(self.target.settings, weak_precision=None, tf32=tf32)

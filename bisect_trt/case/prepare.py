@@ -9,12 +9,11 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from bisect_trt.backends.reference import Program
 from bisect_trt.case.case import Case, Reference, Target
 from bisect_trt.case.criterion import Criterion
 from bisect_trt.case.determinism import with_fixed_draws
+from bisect_trt.case.expected import criterion_for, expecting
 from bisect_trt.case.metrics import Metric, parse_metrics
-from bisect_trt.compare import OUTPUT_BOUND, distance
 from bisect_trt.errors import InputError
 from bisect_trt.graph.cast import (
     BF16_OPSET,
@@ -24,18 +23,15 @@ from bisect_trt.graph.cast import (
     with_opset_for,
     with_valid_types,
 )
-from bisect_trt.graph.cut import downstream
 from bisect_trt.graph.formats import BF16, FP32, format_named, format_of
 from bisect_trt.graph.from_torch import export_module
 from bisect_trt.graph.load import Model, load_model
 from bisect_trt.graph.model import Graph
-from bisect_trt.graph.ops import random_tensors
 from bisect_trt.graph.opset import needs_shapes, raise_opset
 from bisect_trt.graph.originals import with_originals
 from bisect_trt.options import Options
 from bisect_trt.result import Tolerance
 from bisect_trt.settings import Precision, Settings
-from bisect_trt.tensors.dtypes import is_float
 from bisect_trt.tensors.feeds import load_feeds, load_observed
 from bisect_trt.tensors.made_up import make_up_feeds
 from bisect_trt.tensors.spec import Tensors
@@ -106,37 +102,10 @@ class Workload:
         return case if self.observed else with_fixed_draws(case)
 
     def criterion(self, case: Case, feeds: Tensors) -> Criterion:
-        raised = case.expected
-        expected = self._with_originals(case, feeds)(feeds, raised)
-        for name, array in expected.items():
-            own = raised[name]
-            if (
-                is_float(own.dtype)
-                and array is not own
-                and (gap := distance(own, array).error) > OUTPUT_BOUND
-            ):
-                raise InputError(
-                    f"The reference is another model: even in fp32, {name!r} is off by {gap:.2g}."
-                )
-        return Criterion.of(case, expected, self.tolerance).deferring(self.metrics)
+        return criterion_for(case, feeds, self.original, self.tolerance).deferring(self.metrics)
 
     def expecting(self, case: Case, feeds: Tensors) -> Callable[[Tensors], Tensors]:
-        """The fp32 outputs of any sample that has the shapes of `feeds`."""
-        program = Program(widen(case.graph), case.graph.outputs)
-        expected = self._with_originals(case, feeds)
-        return lambda sample: expected(sample, program.run(case.feeds | sample))
-
-    def _with_originals(self, case: Case, feeds: Tensors) -> Callable[[Tensors, Tensors], Tensors]:
-        """Takes a sample and the case's own outputs, and gives those that are expected."""
-        given, unsteady = case.as_given.graph, random_tensors(case.graph)
-        names = [name for name in case.graph.outputs if name not in unsteady]
-        if not self.original:
-            return lambda _, own: {name: own[name] for name in names}
-        # The original would draw and choose for itself.
-        fed = [name for node in (*case.draws, *case.ties) for name in given.node(node).writes]
-        shared = set(names).intersection(given.outputs) - downstream(given, fed)
-        program = _original_program(self.original, feeds, [name for name in names if name in shared])
-        return lambda sample, own: {name: own[name] for name in names} | program.run(sample)
+        return expecting(case, feeds, self.original)
 
 
 def prepare(source: Any, inputs: Any, options: Options) -> Workload:
@@ -209,11 +178,3 @@ def _readings(graph: Graph, pattern: str) -> Iterator[list[str]]:
     yield [name for name in graph.position if fnmatchcase(name, pattern)]
     with suppress(re.error):
         yield [name for name in graph.position if re.fullmatch(pattern, name)]
-
-
-def _original_program(original: Model, feeds: Tensors, outputs: list[str]) -> Program:
-    missing = [spec.name for spec in original.specs if not spec.optional and spec.name not in feeds]
-    missing += [name for name in outputs if name not in original.graph.producer and name not in feeds]
-    if missing:
-        raise InputError(f"{missing[0]!r} is an input or output of only one of the model and its reference.")
-    return Program(widen(original.fitted(feeds)), outputs)

@@ -45,8 +45,6 @@ _CLEARLY_WRONG = 12
 _MOST_GROWTH = 4
 # Tensors of this many elements are compared in threads, each of which holds several copies of one.
 _LARGE, _THREADS = 1 << 18, 4
-# Some engines use TF32 even when told not to, TensorRT for RTX 1.6 among them. That is no miscompile.
-_emulate = partial(emulate, tf32=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +105,8 @@ class _Judge:
         self._for_each(exact, self._compare)
         self._suspects = {name: self._suspects[name] for name in order if name in self._suspects}
         if self._suspects:
-            self._widen_all(self._replay(list(self._suspects), _emulate))
+            rounding = partial(emulate, tf32=self._case.target.may_use_tf32)
+            self._widen_all(self._replay(list(self._suspects), rounding))
             self._accept_all()
         if self._suspects:
             self._perturb()

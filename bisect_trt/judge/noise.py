@@ -89,7 +89,7 @@ def perturbed(case: Case, exact: set[str], gain: float, seed: int, replayed: Gra
     for node in replayed.nodes:
         name, held = node.writes[0], format_of(graph.dtype(node.writes[0]))
         is_product = node.op in PRODUCTS and held is FP16 and name not in exact
-        units = _fp16_product_units(graph, nodes[node.name]) if is_product else 0
+        units = _product_units(graph, nodes[node.name]) if is_product else 0
         if is_product and _has_subnormals(case, name):
             # Each partial sum is rounded to the same coarse steps, however small it is.
             extended.append(node.writing({name: (plain := additions.new_name(like=name))}))
@@ -113,7 +113,7 @@ def perturbed(case: Case, exact: set[str], gain: float, seed: int, replayed: Gra
             return gain * _operand_noise(case, exact, nodes[reader.name], slot)
         return gain * identities.get(reader.name, 0)
 
-    emulation = emulate(additions.graph_of(extended), tf32=True, noise=noise)
+    emulation = emulate(additions.graph_of(extended), tf32=case.target.may_use_tf32, noise=noise)
     varied = with_open_results_varied(with_partial_sums_rounded(emulation, long_sums))
     return replace(varied, nodes=tuple(seeded(node, seed) for node in varied.nodes))
 
@@ -142,14 +142,14 @@ def _operand_noise(case: Case, exact: set[str], node: Node, slot: int) -> float:
     if name in exact and (exact.issuperset(results) or (node.op, slot) == ("Pow", 1)):
         return 0
     held = format_of(graph.dtype(name))
-    if held is FP32 and node.op in PRODUCTS:
+    if held is FP32 and node.op in PRODUCTS and case.target.may_use_tf32:
         return TF32_UNIT
-    if held is FP16 and node.op in PRODUCTS:
-        return held.unit * _fp16_product_units(graph, node)
+    if held.name != "bf16" and node.op in PRODUCTS:
+        return held.unit * _product_units(graph, node)
     return held.unit * (_SUM_NOISE[held.name] if node.op in SUMS else 1)
 
 
-def _fp16_product_units(graph: Graph, product: Node) -> float:
+def _product_units(graph: Graph, product: Node) -> float:
     """Each partial sum is rounded, so the error grows with the root of their number."""
     return min(max(math.sqrt(_terms(graph, product)) / 2, _SUM_NOISE["fp16"]), _MOST_NOISE)
 

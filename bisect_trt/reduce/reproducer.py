@@ -86,7 +86,7 @@ def make_reproducer(
         for name, array in case.expected.items()
     }
     rtol = MARGIN * case.target.format.unit
-    emulated = emulated_outputs(case, force_tf32=True)
+    emulated = emulated_outputs(case, force_tf32=case.target.may_use_tf32)
     tolerances = {
         name: tolerance_for(array, [emulated.get(name, array)], rtol) for name, array in expected.items()
     }
@@ -123,6 +123,7 @@ def make_reproducer(
         from_builder=bool(failure and failure.is_from_builder),
         crash_code=failure.code if failure else None,
         timeout=failure.timeout if failure else None,
+        profile=public.build.settings.profile,
     )
 
 
