@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -87,6 +87,10 @@ def command(
         list[str] | None,
         _option("Data", "The shape of a made-up or raw input. Repeatable.", metavar="NAME:1x3"),
     ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        _option("Data", "Test only the part of the model that gives these tensors.", metavar="NAME,..."),
+    ] = None,
     reference: Annotated[
         Path | None, _option("Data", "The fp32 model that a 16-bit one was cast from.", metavar="PATH")
     ] = None,
@@ -113,11 +117,27 @@ def command(
             "Engine", "auto (the default), tensorrt, tensorrt-rtx, emulator or module:Class.", metavar="NAME"
         ),
     ] = "auto",
+    engine: Annotated[
+        Path | None, _option("Engine", "Judge a saved engine against MODEL.", metavar="FILE")
+    ] = None,
+    min_shapes: Annotated[
+        list[str] | None, _option("Engine", "The profile's smallest shapes.", metavar="NAME:1x3,...")
+    ] = None,
+    opt_shapes: Annotated[
+        list[str] | None, _option("Engine", "The shapes that it is tuned for.", metavar="NAME:4x3,...")
+    ] = None,
+    max_shapes: Annotated[
+        list[str] | None, _option("Engine", "Its largest shapes.", metavar="NAME:8x3,...")
+    ] = None,
     strongly_typed: Annotated[
         bool,
         _flag(
             "Engine", "On TensorRT 10, cast the graph instead of setting a builder flag.", "--strongly-typed"
         ),
+    ] = False,
+    weakly_typed: Annotated[
+        bool,
+        _flag("Engine", "On TensorRT 10, build a 16-bit model as trtexec --fp16 does.", "--weakly-typed"),
     ] = False,
     plugins: Annotated[
         list[Path] | None,
@@ -149,6 +169,10 @@ def command(
     include_data: Annotated[
         bool, _flag("Output", "Allow real values in reproducer.zip.", "--include-data")
     ] = False,
+    also_python: Annotated[
+        list[Path] | None,
+        _option("Output", "Run repro.py with another environment's Python too. Repeatable.", metavar="PATH"),
+    ] = None,
     verbose: Annotated[bool, _flag("Output", "Show TensorRT's log.", "--verbose")] = False,
     _: Annotated[
         bool,
@@ -165,14 +189,14 @@ def command(
     """
     from bisect_trt.backends.choose import start_workers
     from bisect_trt.backends.pool import close_workers
-    from bisect_trt.options import Options, parse_shape
+    from bisect_trt.options import Options, parse_shapes
 
     # Every other flag is an option of the same name, or `Options.named` refuses it.
     flags = {name: value for name, value in context.params.items() if name not in _OWN_FLAGS}
     precision, *others = [name for name in get_args(Precision) if flags.pop(name)] or [None]
     if others:
         raise InputError(f"Choose one precision, not both --{precision} and --{others[0]}.")
-    options = Options.named(**flags, precision=precision, shapes=_by_name(map(parse_shape, shape or [])))
+    options = Options.named(**flags, precision=precision, shapes=parse_shapes(shape or [], "--shape"))
     stdout = claim_stdout()
     try:
         # The workers start here, and load while the rest is imported. Each run finds them waiting.
@@ -182,14 +206,6 @@ def command(
         return Command(models, inputs or [], out, as_json, options).execute(stdout)
     finally:
         close_workers()
-
-
-def _by_name(shapes: Iterable[tuple[str, tuple[int, ...]]]) -> dict[str, tuple[int, ...]]:
-    found: dict[str, tuple[int, ...]] = {}
-    for name, shape in shapes:
-        if found.setdefault(name, shape) != shape:
-            raise InputError(f"--shape gives {name!r} two shapes. A run has one for each input.")
-    return found
 
 
 def main() -> None:

@@ -22,6 +22,8 @@ _DEFAULT_JOBS = 8
 # Each job is a process, and more than this is a slip of the hand.
 _MOST_JOBS = 256
 _SIZES = re.compile(r"(\d{1,18}(\s*[x,]\s*\d{1,18})*)?", re.IGNORECASE)
+# One shape of a list. Commas inside quotes or brackets, or between sizes, do not end it.
+_LISTED_SHAPE = re.compile(r"(?:'[^']*'|\[[^]]*\]|,(?=\s*\d+\s*(?:,|$))|[^,])+")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Options:
     anonymize: bool = False
     include_data: bool = False
     strongly_typed: bool = False
+    weakly_typed: bool = False
     plugins: Sequence[str | os.PathLike[str]] = ()
     optimization_level: int | None = None
     workspace: int | None = None
@@ -72,6 +75,14 @@ class Options:
             )
         if self.observed is not None and not self.is_auto:
             raise InputError("Observed tensors are judged without an engine, so leave out the backend.")
+        if self.observed is not None and self.engine is not None:
+            raise InputError("Give a saved engine or observed tensors, not both.")
+        if self.strongly_typed and self.weakly_typed:
+            raise InputError("An engine is strongly typed or weakly typed, so choose one.")
+        if not isinstance(self.compile_options, Mapping):
+            raise InputError(f"compile_options must be a dict of keywords, not {self.compile_options!r}.")
+        for name in "min_shapes", "opt_shapes", "max_shapes":
+            object.__setattr__(self, name, listed_shapes(getattr(self, name), f"--{name.replace('_', '-')}"))
         if not isinstance(self.shapes, Mapping):
             raise InputError(f"shapes must be a dict, such as {{'x': (1, 3)}}, not {self.shapes!r}.")
         if not isinstance(self.progress, bool) and not callable(self.progress):
@@ -83,6 +94,8 @@ class Options:
             if not all(isinstance(item, kind) for item in items):
                 raise InputError(f"{name} must be a string or a list of them, not {value!r}.")
             object.__setattr__(self, name, items)
+        names = (name.strip() for listed in self.outputs for name in listed.split(","))
+        object.__setattr__(self, "outputs", tuple(dict.fromkeys(filter(None, names))))
         self._check("jobs", int, 1, _MOST_JOBS)
         self._check("optimization_level", int, 0, 5)
         self._check("workspace", int, 1)
@@ -94,6 +107,8 @@ class Options:
         for plugin in self.plugins:
             if not os.path.isfile(plugin):  # noqa: PTH113
                 raise InputError(f"There is no plugin library at {plugin}.")
+        if self.engine is not None and not (isinstance(self.engine, paths) and os.path.isfile(self.engine)):  # noqa: PTH113
+            raise InputError(f"There is no engine file at {quoted(str(self.engine))}.")
 
     @property
     def is_auto(self) -> bool:
@@ -136,10 +151,36 @@ def with_keywords(function: Signature) -> Signature:
     return function.replace(parameters=[*own, *(each.replace(kind=rest.KEYWORD_ONLY) for each in options)])
 
 
-def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    """Reads `name:1x3x224x224` or `name:[1,3,224,224]`. The name may hold colons."""
+def parse_shape(text: str, flag: str = "--shape") -> tuple[str, tuple[int, ...]]:
+    """Reads `name:1x3x224x224` or `name:[1,3,224,224]`. The name may hold colons, and be in quotes."""
     name, _, shape = text.rpartition(":")
     sizes = shape.strip().removeprefix("[").removesuffix("]").strip()
-    if not name or not shape.strip() or not _SIZES.fullmatch(sizes):
-        raise InputError(f"--shape {quoted(text)} is not like name:1x3x224x224 or name:[1,3,224,224]")
-    return name, tuple(int(size) for size in re.findall(r"\d+", sizes))
+    if not name or not shape.strip() or not (sizes == "scalar" or _SIZES.fullmatch(sizes)):
+        raise InputError(f"{flag} {quoted(text)} is not like name:1x3x224x224 or name:[1,3,224,224]")
+    return unquoted(name), tuple(int(size) for size in re.findall(r"\d+", sizes))
+
+
+def parse_shapes(texts: Iterable[str], flag: str) -> dict[str, tuple[int, ...]]:
+    found: dict[str, tuple[int, ...]] = {}
+    for name, shape in (parse_shape(text, flag) for text in texts):
+        if found.setdefault(name, shape) != shape:
+            raise InputError(f"{flag} gives {name!r} two shapes. A run has one for each input.")
+    return found
+
+
+def listed_shapes(given: Any, flag: str) -> dict[str, tuple[int, ...]]:
+    """Reads a dict, or one or more of trtexec's lists, such as `x:1x3x224x224,mask:1x8`."""
+    if isinstance(given, Mapping):
+        return parse_shapes((f"'{name}':{_shape_text(shape)}" for name, shape in given.items()), flag)
+    lists = given if isinstance(given, list | tuple) else () if given is None else [given]
+    items = (item.strip() for listed in lists for item in _LISTED_SHAPE.findall(str(listed).strip()) or [""])
+    return parse_shapes(items, flag)
+
+
+def unquoted(name: str) -> str:
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] == "'" else name
+
+
+def _shape_text(shape: Any) -> str:
+    is_sizes = isinstance(shape, Iterable) and not isinstance(shape, str)
+    return f"[{','.join(map(str, shape))}]" if is_sizes else str(shape)
