@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console
 
@@ -74,13 +74,9 @@ class Command:
         if self._interrupted.is_set():
             raise KeyboardInterrupt
         inputs = [_for_model(path, model) for path in inputs]
-        reference, observed = (
-            path and _for_model(Path(path), model) for path in (self.options.reference, self.options.observed)
-        )
+        files: dict[str, Any] = {name: _for_model(path, model) for name, path in self._files.items()}
         check_folder(folder, self._paths_read)
-        options = replace(
-            self.options, reference=reference, observed=observed, resume=folder / layout.PROBES_FILE
-        )
+        options = replace(self.options, **files, resume=folder / layout.PROBES_FILE)
         result = run(model, inputs or None, options)
         # A folder that the user named is theirs to reuse.
         save = partial(save_run, result, folder, model, self._paths_read, keep_other=folder != self.out)
@@ -95,10 +91,16 @@ class Command:
             return [(model, [path]) for model, path in zip(self.models, self.inputs, strict=True)]
         return [(model, self.inputs) for model in self.models]
 
+    @property
+    def _files(self) -> dict[str, Path]:
+        """The options that name a file for each model."""
+        given = {name: getattr(self.options, name) for name in ("reference", "observed", "engine")}
+        return {name: Path(path) for name, path in given.items() if path}
+
     @cached_property
     def _paths_read(self) -> list[Path]:
         """By the whole call, since one model's folder may hold what another model needs."""
-        shared = [Path(path) for path in (self.options.reference, self.options.observed) if path]
+        shared = self._files.values()
         sources = {_for_model(path, model) for model, inputs in self._pairs for path in (*inputs, *shared)}
         return [*self.models, *(path for source in sorted(sources) for path in paths_named(source))]
 

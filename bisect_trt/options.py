@@ -50,6 +50,8 @@ class Options:
     include_data: bool = False
     strongly_typed: bool = False
     weakly_typed: bool = False
+    # None leaves it to the precision.
+    allow_tf32: bool | None = None
     plugins: Sequence[str | os.PathLike[str]] = ()
     optimization_level: int | None = None
     workspace: int | None = None
@@ -73,8 +75,6 @@ class Options:
             raise InputError(
                 f"precision must be one of {', '.join(get_args(Precision))}, not {self.precision!r}."
             )
-        if self.observed is not None and not self.is_auto:
-            raise InputError("Observed tensors are judged without an engine, so leave out the backend.")
         if self.observed is not None and self.engine is not None:
             raise InputError("Give a saved engine or observed tensors, not both.")
         if self.strongly_typed and self.weakly_typed:
@@ -107,8 +107,6 @@ class Options:
         for plugin in self.plugins:
             if not os.path.isfile(plugin):  # noqa: PTH113
                 raise InputError(f"There is no plugin library at {plugin}.")
-        if self.engine is not None and not (isinstance(self.engine, paths) and os.path.isfile(self.engine)):  # noqa: PTH113
-            raise InputError(f"There is no engine file at {quoted(str(self.engine))}.")
 
     @property
     def is_auto(self) -> bool:

@@ -127,7 +127,6 @@ def test_a_named_backend_never_falls_back(shell, backend):
         ([HEALTHY, "--shape", "x:1x3", "--shape", "x:2x3"], 2, "two shapes"),
         ([HEALTHY, "--backend", "trt"], 2, "Unknown backend"),
         ([HEALTHY, "--backend", "backends:quits"], 3, "SystemExit"),
-        ([HEALTHY, "--observed", "out.json", "--backend", "tensorrt"], 2, "without an engine"),
         ([HEALTHY, HEALTHY, *["--inputs", "in.json"] * 3], 2, "once for each"),
         ([AWKWARD.replace("\r", ""), *EMULATOR], 2, "[red]\\x1b[2J\\u202eé"),
         (["backends.py", *EMULATOR], 2, "not an ONNX model"),

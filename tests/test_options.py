@@ -44,7 +44,6 @@ def test_outputs_are_split_at_commas():
         ({"max_shapes": {"x": (1.5, 3)}}, "is not like"),
         ({"max_shapes": (1, 3)}, "is not like"),
         ({"max_shapes": "x:1,x:2"}, "two shapes"),
-        ({"engine": "absent.plan"}, "no engine file"),
         ({"engine": __file__, "observed": "out.json"}, "not both"),
         ({"strongly_typed": True, "weakly_typed": True}, "choose one"),
         ({"compile_options": "fast"}, "must be a dict"),
