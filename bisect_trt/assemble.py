@@ -40,14 +40,14 @@ def assemble(
         runtime=engine.runtime,
         settings=target.settings,
         node_count=len(graph.nodes),
-        findings=tuple(findings),
+        findings=tuple(_of_users_sample(finding, observations) for finding in findings),
         cure=cure,
         outputs=outputs,
         tensors=tensors,
         left_in_fp32=_nodes_left_in_fp32(observation),
         notes=notes,
         samples=len(workload.samples),
-        sample=observation.sample,
+        sample=observation.sample if observations.samples.is_users(observation.sample) else 0,
         fallback=engine.fallback,
         stopped=state.is_stopped,
         include_data=workload.options.include_data,
@@ -68,6 +68,14 @@ def _completed(finding: Finding, observations: Observations, cure: Cure | None) 
         layer=layer.name if layer else None,
         module=observations.samples.workload.model.modules.get(finding.node),
     )
+
+
+def _of_users_sample(finding: Finding, observations: Observations) -> Finding:
+    if observations.samples.is_users(finding.sample):
+        return finding
+    feeds = observations.samples.feeds(finding.sample)
+    shapes = {each.input: feeds[each.input].shape for each in observations.samples.profile}
+    return replace(finding, sample=0, shapes=shapes)
 
 
 def _tensor_rows(observation: Observation) -> Iterator[TensorRow]:

@@ -24,6 +24,7 @@ from bisect_trt.locate.screen import is_healthy_throughout
 from bisect_trt.parallel import Stopped, checkpoint
 from bisect_trt.precision.faults import precision_faults
 from bisect_trt.precision.search import Fp32Search
+from bisect_trt.report.wording import ranges
 from bisect_trt.result import Cure, Finding
 from bisect_trt.settings import Precision
 from bisect_trt.state import RunState
@@ -48,6 +49,7 @@ def all_notes(
     """`shown` is the observation that the result's tensors are from."""
     is_faulty = any(not finding.harmless for finding in findings)
     yield from _run_notes(observations.samples.workload, shown, cure)
+    yield from _profile_notes(observations)
     if any(finding.verdict == "precision" for finding in findings):
         with suppress(Stopped):
             faults = ((each, precision_faults(each, state)) for each in observations)
@@ -87,6 +89,22 @@ def _run_notes(workload: Workload, observation: Observation, cure: Cure | None) 
         yield "With weak typing the cure lies in the build options, and fixed.onnx is still fp32."
     if workload.is_from_torch and not workload.observed:
         yield "Torch-TensorRT's own converters were not exercised. To judge its outputs, pass observed=."
+
+
+def _profile_notes(observations: Observations) -> Iterator[str]:
+    samples = observations.samples
+    if samples.profile and observations.of(0).case.whole:
+        yield "The profile was built, but values were compared only with its axes pinned."
+    elif samples.profile and not samples.workload.profile:
+        yield (
+            f"Two engines were tested: one pinned to the inputs' shapes, and one for "
+            f"{ranges(samples.profile)}. To test your own range, pass --min-shapes, --opt-shapes and --max-shapes."
+        )
+    if not samples.spans_profile:
+        yield (
+            "onnxruntime cannot run the inputs when they are resized to every point of the profile, so "
+            "not all were tested. Give samples of those shapes."
+        )
 
 
 def _why_no_cure(observation: Observation, search: Fp32Search, state: RunState) -> Iterator[str]:

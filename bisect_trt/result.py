@@ -155,6 +155,8 @@ class Finding:
     reproducer: Reproducer | None = None
     # The index of the sample that shows it.
     sample: int = 0
+    # Where it shows only under a profile: the shapes to which that sample was resized.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # Tensors whose marking as an output makes the reproducer's fault go.
     hidden_by: tuple[str, ...] = ()
     # It comes and goes, between builds or between executions of one engine.

@@ -10,11 +10,13 @@ import numpy as np
 
 from bisect_trt.backends.engine import Build
 from bisect_trt.backends.reference import Program
+from bisect_trt.case.profile import Extents, fitted
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import lower, raise_nodes, widen, with_boundary_casts
 from bisect_trt.graph.cut import downstream, mark, part
 from bisect_trt.graph.formats import FP32, Format
 from bisect_trt.graph.model import LOW_TYPES, Graph, Node, TensorType, all_nodes
+from bisect_trt.graph.open_axes import with_open_axes
 from bisect_trt.graph.ops import shape_operands, shaped_by_values, static_tensors
 from bisect_trt.graph.sites import Sites
 from bisect_trt.settings import Profile, Settings
@@ -100,7 +102,8 @@ class Case:
         """Runs the reference, or raises ReferenceFailure."""
         feeds = {name: feeds[name] for name in graph.inputs}
         reference = Reference(graph, feeds)
-        return Case(replace(graph, types={**graph.types, **reference.types}), feeds, target, reference)
+        case = Case(replace(graph, types={**graph.types, **reference.types}), feeds, target, reference)
+        return case.with_profile(fitted(case.profile, feeds))
 
     @cached_property
     def typed(self) -> Graph:
@@ -120,7 +123,15 @@ class Case:
         graph = self.graph if target.is_weak else with_boundary_casts(self.typed)
         feeds = {name: as_type(array, graph.types[name].numpy) for name, array in self.feeds.items()}
         keep = self.graph.in_order(target.keep_fp32 & self.graph.position.keys()) if target.is_weak else ()
-        return Build(graph, feeds, target.settings, keep)
+        return Build(with_open_axes(graph, self.profile), feeds, target.settings, keep)
+
+    @property
+    def profile(self) -> Profile:
+        return self.target.settings.profile
+
+    @cached_property
+    def extents(self) -> Extents:
+        return Extents(self.graph, self.feeds, self.profile)
 
     @cached_property
     def static(self) -> set[str]:
@@ -208,6 +219,8 @@ class Case:
         return replace(self, target=replace(self.target, keep_fp32=self.target.keep_fp32.union(nodes)))
 
     def with_profile(self, profile: Profile) -> Case:
+        if profile == self.profile:
+            return self
         return replace(
             self, target=replace(self.target, settings=replace(self.target.settings, profile=profile))
         )
@@ -219,6 +232,10 @@ class Case:
 
     def cut(self, nodes: Sequence[Node], outputs: Iterable[str]) -> Case | None:
         """These nodes alone, each cut edge holding its reference value. None where that is no tensor."""
+        if measuring := self.extents.measuring(nodes):
+            nodes = list(
+                map(self.graph.node, self.graph.in_order({node.name for node in (*nodes, *measuring)}))
+            )
         graph = part(self.graph, nodes, outputs)
         if not graph.outputs or any(
             graph.type_of(name).container for name in (*graph.inputs, *graph.outputs)
@@ -228,5 +245,9 @@ class Case:
         # An engine knows these when it is built, and treats a node differently if it does not.
         shapes = {name for node in nodes for name in shape_operands(node)}.difference(self.graph.inputs)
         frozen = {name: values.pop(name) for name in graph.inputs if name in self.static or name in shapes}
-        graph = replace(graph, inputs=tuple(values), constants={**graph.constants, **frozen})
-        return Case(graph, values, self.target, self.reference, marked=self.marked)
+        profile = self.extents.profile_for(values)
+        declared = self.extents.named_axes(profile)
+        graph = replace(
+            graph, inputs=tuple(values), constants={**graph.constants, **frozen}, declared=declared
+        )
+        return Case(graph, values, self.target, self.reference, marked=self.marked).with_profile(profile)

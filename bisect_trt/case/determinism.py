@@ -61,4 +61,5 @@ def _float_operands(case: Case, nodes: list[Node]) -> list[str]:
 def _fed(case: Case, graph: Graph, values: Tensors) -> Case:
     inputs = tuple(dict.fromkeys((*case.graph.inputs, *graph.inputs)))
     graph = replace(graph, inputs=inputs, declared=case.graph.declared)
-    return replace(Case.of(graph, values | case.feeds, case.target), whole=case.as_given)
+    # What is fed in place of a node fits only these shapes.
+    return replace(Case.of(graph, values | case.feeds, case.with_profile(()).target), whole=case.as_given)

@@ -9,11 +9,13 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
+from bisect_trt.backends.choose import tensorrt_name
 from bisect_trt.case.case import Case, Reference, Target
 from bisect_trt.case.criterion import Criterion
 from bisect_trt.case.determinism import with_fixed_draws
 from bisect_trt.case.expected import criterion_for, expecting
 from bisect_trt.case.metrics import Metric, parse_metrics
+from bisect_trt.case.ranges import check_within, given_profile, given_shapes
 from bisect_trt.errors import InputError
 from bisect_trt.graph.cast import (
     BF16_OPSET,
@@ -31,7 +33,7 @@ from bisect_trt.graph.opset import needs_shapes, raise_opset
 from bisect_trt.graph.originals import with_originals
 from bisect_trt.options import Options
 from bisect_trt.result import Tolerance
-from bisect_trt.settings import Precision, Settings
+from bisect_trt.settings import Precision, Profile, Settings
 from bisect_trt.tensors.feeds import load_feeds, load_observed
 from bisect_trt.tensors.made_up import make_up_feeds
 from bisect_trt.tensors.spec import Tensors
@@ -53,6 +55,7 @@ class Workload:
     is_from_torch: bool
     # The user's, by output.
     metrics: Mapping[str, list[Metric]]
+    profile: Profile = ()
 
     @property
     def tolerance(self) -> Tolerance | None:
@@ -67,6 +70,7 @@ class Workload:
         return [name for name in outputs if name in lacking]
 
     def case(self, feeds: Tensors, precision: Precision | None, can_type_weakly: bool = False) -> Case:
+        check_within(self.profile, feeds)
         graph = raise_opset(self.model.fitted(feeds), _OLDEST_OPSET)
         own = own_low_type(graph)
         own_name = format_of(own).name if own else None
@@ -95,10 +99,14 @@ class Workload:
             workspace_mib=self.options.workspace,
             plugins=self.options.plugin_paths,
             device=self.options.device,
+            profile=self.profile,
         )
         keep = frozenset(name for pattern in self.options.keep_fp32 for name in _matching(graph, pattern))
         pinned = pinned_to_fp32(graph, None if own or is_weak else held.dtype)
-        case = Case.of(graph, feeds, Target(held, settings, bool(own), keep, pinned))
+        # Only TensorRT's own workers are sure to have it off, unless the user says so of their engine.
+        is_tensorrt = not self.observed and tensorrt_name(self.options) is not None
+        is_tf32_off = not settings.tf32 and (precision == "fp32" or is_tensorrt)
+        case = Case.of(graph, feeds, Target(held, settings, bool(own), keep, pinned, not is_tf32_off))
         return case if self.observed else with_fixed_draws(case)
 
     def criterion(self, case: Case, feeds: Tensors) -> Criterion:
@@ -120,8 +128,9 @@ def prepare(source: Any, inputs: Any, options: Options) -> Workload:
         model = load_model(source)
     if inputs is None and options.observed is not None and any(not spec.optional for spec in model.specs):
         raise InputError("Observed tensors can be judged only with the inputs that gave them.")
+    least, best, most = given_shapes(options)
     samples = (
-        [make_up_feeds(model.specs, options.shapes)]
+        [make_up_feeds(model.specs, {**least, **most, **best, **options.shapes})]
         if inputs is None
         else load_feeds(
             inputs,
@@ -155,6 +164,7 @@ def prepare(source: Any, inputs: Any, options: Options) -> Workload:
         inputs is None and any(samples),
         is_module,
         parse_metrics(options.metric, model.graph.outputs),
+        () if observed else given_profile(options, model.specs, samples[0]),
     )
 
 

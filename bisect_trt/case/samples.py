@@ -1,4 +1,4 @@
-"""Runs a validation set: one build for each shape, and only a few samples in memory at a time."""
+"""Runs a validation set: one build for each shape or profile, and only a few samples in memory at a time."""
 
 import threading
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -14,10 +14,12 @@ from bisect_trt.case.criterion import Criterion
 from bisect_trt.case.emulated import Runner, Vary
 from bisect_trt.case.metrics import Metric
 from bisect_trt.case.prepare import Workload
+from bisect_trt.case.ranges import at_points, given_shapes, likely_profiles
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.ops import MEASURES, shape_operands
 from bisect_trt.parallel import checkpoint, in_background
 from bisect_trt.result import Mismatch, Score
+from bisect_trt.settings import Profile
 from bisect_trt.tensors.spec import Array, Tensors
 
 # Inputs and outputs that go to a worker together. Each trip has a cost, and each sample takes memory.
@@ -61,6 +63,11 @@ class SampleSet:
         self.workload, self._can_type_weakly = workload, can_type_weakly
         self._series: dict[Hashable, Series] = {}
         self._changing = threading.Lock()
+        # The first sample at the other shapes of a profile. They are numbered after the user's own.
+        self._resized: list[Tensors] = []
+        self.profile: Profile = ()
+        # Whether the reference could run every point of the profile.
+        self.spans_profile = True
         self._kept: dict[int, Tensors] = {}
         self._room = _MOST_BYTES_KEPT
         graph = workload.model.graph
@@ -71,18 +78,44 @@ class SampleSet:
         # An engine is built for the values of these, as it is for the shapes of all inputs.
         self._shape_inputs = set(shapes).union(*(node.reads for node in shaping)) - floats
 
-    def case(self, feeds: Tensors) -> Case:
-        return self.workload.case(feeds, self.workload.options.precision, self._can_type_weakly)
+    def __len__(self) -> int:
+        return len(self.workload.samples) + len(self._resized)
 
-    def series(self, feeds: Tensors, case: Case | None = None) -> Series:
+    def is_users(self, index: int) -> bool:
+        return index < len(self.workload.samples)
+
+    def feeds(self, index: int) -> Tensors:
+        samples = self.workload.samples
+        return samples[index] if self.is_users(index) else self._resized[index - len(samples)]
+
+    def case(self, index: int, feeds: Tensors | None = None) -> Case:
+        """`feeds` are the sample's, if they are at hand."""
+        feeds = self.feeds(index) if feeds is None else feeds
+        case = self.workload.case(feeds, self.workload.options.precision, self._can_type_weakly)
+        return case if self.is_users(index) or case.whole else case.with_profile(self.profile)
+
+    def add_range(self, first: Case, may_choose: bool) -> range:
+        """Adds samples at the points of the user's profile, or of one that is valid, and numbers them."""
+        workload, feeds = self.workload, self.feeds(0)
+        specs = workload.model.specs
+        if any(given_shapes(workload.options)):
+            points = at_points(first, specs, feeds, workload.profile) if workload.profile else []
+            self.profile, self.spans_profile = workload.profile, None not in points
+            self._resized = [each for each in points if each]
+        elif may_choose and not first.whole:
+            for profile in likely_profiles(first, specs, feeds):
+                if None not in (points := at_points(first, specs, feeds, profile)):
+                    self.profile, self._resized = profile, [feeds, *filter(None, points)]
+                    break
+        return range(len(workload.samples), len(self))
+
+    def series(self, index: int, feeds: Tensors, case: Case | None = None) -> Series:
         """`case` is the sample's, if that is at hand."""
-        key = tuple(
-            (name, a.shape, name in self._shape_inputs and a.size <= _LONGEST_SHAPE and a.tobytes())
-            for name, a in feeds.items()
-        )
+        shapes = tuple((name, array.shape) for name, array in feeds.items())
+        key = self.is_users(index), shapes, self._shape_values(feeds)
         with self._changing:
             if key not in self._series:
-                own = case or self.case(feeds)
+                own = case or self.case(index, feeds)
                 criterion = self.workload.criterion(own, feeds)
                 if not case:
                     own.reference.release()
@@ -95,21 +128,37 @@ class SampleSet:
         self, indices: Iterable[int], vary: Vary, runner: Runner, keep: bool = False
     ) -> Iterator[SampleRun]:
         """With `keep`, fp32's outputs are held for the next time."""
-        running: tuple[Series, Callable[[Sequence[Tensors]], list[Run]]] | None = None
+        running: tuple[Hashable, Callable[[Sequence[Tensors]], list[Run]]] | None = None
+        last = None
         for series, chunk in self._chunks(indices, short=keep):
-            if not running or running[0] is not series:
-                running = series, runner(vary(series.case))
+            if not running or series is not last:
+                last, case = series, vary(series.case)
+                engine = self._engine_key(case) if case.profile else series
+                running = running if running and running[0] == engine else (engine, runner(case))
             while chunk:
                 runs = in_background(partial(running[1], list(chunk.values())))
                 criteria = [self._criterion(series, index, feeds, keep) for index, feeds in chunk.items()]
                 for index, criterion, run in zip(list(chunk), criteria, runs.result(), strict=False):
                     yield SampleRun(index, chunk.pop(index), series, criterion, run)
+                    # The rest would likely fail too, each at the cost of a new process.
+                    if run.failure and not keep:
+                        return
+
+    def _shape_values(self, feeds: Tensors) -> tuple[bytes, ...]:
+        fed = (array for name, array in feeds.items() if name in self._shape_inputs)
+        return tuple(array.tobytes() for array in fed if array.size <= _LONGEST_SHAPE)
+
+    def _engine_key(self, case: Case) -> Hashable:
+        """One engine takes all shapes of a profile."""
+        ranged = {each.input for each in case.profile}
+        pinned = [(name, array.shape) for name, array in case.feeds.items() if name not in ranged]
+        return case.profile, tuple(pinned), self._shape_values(case.feeds)
 
     def _chunks(self, indices: Iterable[int], short: bool) -> Iterator[tuple[Series, dict[int, Tensors]]]:
         last, chunk, length = None, dict[int, Tensors](), _FIRST_CHUNK if short else _CHUNK_SAMPLES
         for index in indices:
             checkpoint()
-            series = self.series(feeds := self.workload.samples[index])
+            series = self.series(index, feeds := self.feeds(index))
             if last and (series is not last or len(chunk) >= min(last.chunk_length, length)):
                 yield last, chunk
                 chunk, length = {}, 2 * length

@@ -20,12 +20,15 @@ def bare(graph: Graph) -> Graph:
         return node.with_bodies(lambda body: replace(body, nodes=tuple(map(bare_node, body.nodes))))
 
     nodes = tuple(map(bare_node, graph.nodes))
+    named = (axis for name in graph.inputs for axis in graph.types[name].shape or () if isinstance(axis, str))
+    # Only which axes are the same one matters.
+    axes = {axis: f"axis_{number}" for number, axis in enumerate(dict.fromkeys(named))}
     # Inlined functions leave their domains behind, and those are named after their authors.
     domains = {"", *(node.domain for node in all_nodes(nodes))}
     return replace(
         graph,
         nodes=nodes,
-        types={name: _bare_type(kind) for name, kind in graph.types.items()},
+        types={name: _bare_type(kind, axes) for name, kind in graph.types.items()},
         opsets={domain: version for domain, version in graph.opsets.items() if domain in domains},
     )
 
@@ -48,8 +51,8 @@ def _bare_attribute(attribute: onnx.AttributeProto) -> onnx.AttributeProto:
     return helper.make_attribute(attribute.name, value, attr_type=attribute.type)
 
 
-def _bare_type(kind: TensorType) -> TensorType:
-    shape = kind.shape and tuple(None if isinstance(axis, str) else axis for axis in kind.shape)
+def _bare_type(kind: TensorType, axes: dict[str, str]) -> TensorType:
+    shape = kind.shape and tuple(axes.get(axis) if isinstance(axis, str) else axis for axis in kind.shape)
     return TensorType(kind.dtype, shape, kind.container and _bare_container(kind.container))
 
 

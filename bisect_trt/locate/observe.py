@@ -12,7 +12,7 @@ from bisect_trt.backends.protocol import Run
 from bisect_trt.case.case import Case
 from bisect_trt.case.determinism import with_fixed_choices
 from bisect_trt.case.emulated import emulated_run
-from bisect_trt.case.prepare import Workload
+from bisect_trt.case.samples import SampleSet
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.model import TensorType
 from bisect_trt.judge.judge import Deviation, judge, judge_run
@@ -33,9 +33,9 @@ class Preview:
     observation: Observation
 
 
-def observe(sample: int, case: Case, workload: Workload, state: RunState) -> list[Observation]:
+def observe(sample: int, case: Case, samples: SampleSet, state: RunState) -> list[Observation]:
     """Of the case itself. Where a choice may be what spoils an output, also of a copy with fixed choices."""
-    engine, feeds = state.engine, workload.samples[sample]
+    engine, workload, feeds = state.engine, samples.workload, samples.feeds(sample)
 
     def on_the_emulator(variant: Case) -> Observation:
         return Observation.on_the_emulator(

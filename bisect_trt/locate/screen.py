@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from bisect_trt.case.case import Case
 from bisect_trt.case.criterion import Criterion
 from bisect_trt.case.determinism import with_fixed_choices
 from bisect_trt.case.emulated import Runner, Vary, emulated_outputs, on_emulator, on_engine
@@ -16,6 +18,7 @@ from bisect_trt.judge.observation import MarkedRun, Observation, Observations
 from bisect_trt.judge.tally import Tally
 from bisect_trt.judge.undefined import without_open_results
 from bisect_trt.locate.observe import observe
+from bisect_trt.parallel import in_background
 from bisect_trt.state import RunState
 
 # A sample is judged in full once its error is this many times the largest that the judge has accepted. That
@@ -34,9 +37,10 @@ class Observed:
 
 def observe_samples(workload: Workload, state: RunState) -> Observations:
     samples = SampleSet(workload, state.engine.can_type_weakly)
-    case = samples.case(feeds := workload.samples[0])
+    case = samples.case(0, feeds := samples.feeds(0))
     state.progress.begin("run")
-    first = observe(0, case, workload, state)
+    over_range = in_background(partial(_run_over_range, samples, case, state))
+    first = observe(0, case, samples, state)
     observations = Observations(samples, Tally(workload, first[0].case, first[0].criterion))
     _add(observations, first)
     others = range(1, len(workload.samples))
@@ -44,18 +48,32 @@ def observe_samples(workload: Workload, state: RunState) -> Observations:
         for index in others:
             _observe_in_depth(observations, [index], state, only_if_wrong=True)
     elif others and not first[0].run.failure:
-        samples.series(feeds, case)
-        _observe_in_depth(observations, _Screen(observations, state).picks(others), state)
+        samples.series(0, feeds, case)
+        runs = samples.runs(others, lambda case: case, on_engine(state.engine))
+        _observe_in_depth(observations, _Screen(observations, state).picks(runs), state)
+    runs_over_range = over_range.result()
+    # A fault that is already known is the likeliest to show there too. Its cure is tried over the range.
+    if runs_over_range and not any(each.is_miscompiled or each.is_damaged for each in observations):
+        _observe_in_depth(observations, _Screen(observations, state).picks(runs_over_range), state)
     _observe_the_set(observations, state)
     state.emit(Observed(observations))
     return observations
 
 
+def _run_over_range(samples: SampleSet, first: Case, state: RunState) -> list[SampleRun]:
+    engine = state.engine
+    if not engine.can.build:
+        return []
+    indices = samples.add_range(first, may_choose=engine.can.miscompile)
+    return list(samples.runs(indices, lambda case: case, on_engine(engine)))
+
+
 def observe_uncured(observations: Observations, cure: Vary, state: RunState) -> list[Observation] | None:
     """Those of the samples that the cure was not made for and leaves wrong. None if it holds for all."""
     seen = {each.sample for each in observations}
-    others = [index for index in range(len(observations.samples.workload.samples)) if index not in seen]
-    if not (picked := _Screen(observations, state, cure).picks(others)):
+    others = [index for index in range(len(observations.samples)) if index not in seen]
+    runs = observations.samples.runs(others, cure, on_engine(state.engine))
+    if not (picked := _Screen(observations, state, cure).picks(runs)):
         return None
     before = len(observations.in_depth)
     _observe_in_depth(observations, picked, state)
@@ -105,30 +123,30 @@ class _Screen:
             wrong = {*first.criterion.past(first.damage), *(each.tensor for each in first.deviations)}
             self._note(0, wrong, sizes)
 
-    def picks(self, indices: Iterable[int]) -> list[int]:
+    def picks(self, runs: Iterable[SampleRun]) -> list[int]:
         observations, engine, shapes = self._observations, self._state.engine, dict[Series, int]()
         looks_inside = engine.can.miscompile and not self._cure
-        for each in observations.samples.runs(indices, self._cure or (lambda case: case), on_engine(engine)):
+        for each in runs:
+            is_users = observations.samples.is_users(each.index)
             if (
                 looks_inside
+                and is_users
                 and len(shapes) < _SHAPES_IN_DEPTH
                 and each.series.case is not observations.in_depth[0].case
             ):
                 shapes.setdefault(each.series, each.index)
             if each.run.failure or not each.criterion:
-                # The rest would likely fail too, each at the cost of a new process.
                 self._troubles.setdefault(frozenset(), _Trouble(each.index, each.index, np.inf))
-                if each.run.failure:
-                    break
                 continue
-            if not self._cure:
+            if is_users and not self._cure:
                 observations.tally.add(
                     each.index,
                     each.criterion,
                     each.run.outputs,
                     None if engine.can.miscompile else each.run.outputs,
                 )
-            self._look_at(each, each.criterion)
+            for execution in each.run.executions:
+                self._look_at(replace(each, run=execution), each.criterion)
         troubled = (index for each in self._troubles.values() for index in (each.worst, each.first))
         return list(dict.fromkeys((*troubled, *shapes.values())))
 
@@ -178,14 +196,14 @@ def _observe_in_depth(
     for index in indices:
         is_full = len(observations.in_depth) >= _MOST_IN_DEPTH
         if all(each.sample != index for each in observations.in_depth) and (only_if_wrong or not is_full):
-            found = observe(index, samples.case(samples.workload.samples[index]), samples.workload, state)
+            found = observe(index, samples.case(index), samples, state)
             is_wrong = any(each.is_damaged or each.is_miscompiled for each in found)
             _add(observations, found, keep=not only_if_wrong or (is_wrong and not is_full))
 
 
 def _add(observations: Observations, found: list[Observation], keep: bool = True) -> None:
     own = found[0]
-    if not own.run.failure:
+    if not own.run.failure and observations.samples.is_users(own.sample):
         observations.tally.add(own.sample, own.criterion, own.run.outputs, own.emulated.outputs)
     observations.in_depth += found if keep else []
     # The tensors of many samples would not fit in memory. Those that a later step needs are computed again.

@@ -10,7 +10,7 @@ from bisect_trt.parallel import in_parallel
 from bisect_trt.reduce.search import Search
 
 # The steps whose candidates are still parts of the model, wired as they are there.
-_CUTS = ("guess", "nodes", "outputs")
+_CUTS = ("guess", "profile", "nodes", "outputs")
 # If none of so many places, spread over the model, has the fault, it is not one that comes with the pattern.
 _FIRST_TRIED = 8
 
@@ -19,6 +19,7 @@ def find_repeats(search: Search, model: Case, blamed: str) -> list[dict[str, str
     """For each other place that shows the fault, its nodes by those of the place that was reduced."""
     *_, last = takewhile(lambda step: step.shrink.step in _CUTS, search.steps)
     pattern, graph = last.case.graph, model.graph
+    model = model if last.case.profile else model.with_profile(())
 
     def shows(site: dict[str, str]) -> bool:
         nodes = list(map(graph.node, graph.in_order(set(site.values()))))

@@ -39,7 +39,10 @@ class AnonymizedBuild:
         self._nodes, self._tensors = anonymous_names(own.graph) if anonymize else ({}, {})
         graph = renamed(bare(own.graph), self._nodes, self._tensors) if anonymize else bare(own.graph)
         feeds = {self.tensor(name): array for name, array in own.feeds.items()}
-        self.build = Build(graph, feeds, own.settings, tuple(map(self.node, own.keep_fp32)))
+        profile = tuple(replace(each, input=self.tensor(each.input)) for each in own.settings.profile)
+        self.build = Build(
+            graph, feeds, replace(own.settings, profile=profile), tuple(map(self.node, own.keep_fp32))
+        )
 
     @property
     def is_changed(self) -> bool:

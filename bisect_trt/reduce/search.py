@@ -34,7 +34,8 @@ class Step:
         """What smaller means."""
         graph = self.case.graph
         operands = sum(len(node.inputs) for node in graph.nodes)
-        return len(graph.nodes), len(graph.outputs), operands, not self.synthetic, self.shrink.elements
+        width = sum(sum(each.max) - sum(each.min) for each in self.case.profile)
+        return len(graph.nodes), len(graph.outputs), operands, not self.synthetic, self.shrink.elements, width
 
 
 class Search:
@@ -79,7 +80,9 @@ class Search:
     ) -> tuple[Case, Evidence | None] | None:
         try:
             made = make(item)
-            return self.probe(case) if made and (case := self.fault.prepared(made)) else None
+            found = self.probe(case) if made and (case := self.fault.prepared(made)) else None
+            # The first guess is a cut of what the user builds. Later ones may fit only one size.
+            return found if found and (not self.steps or found[0].extents.is_valid) else None
         except ReferenceFailure:
             return None
 

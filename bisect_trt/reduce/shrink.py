@@ -16,12 +16,14 @@ from bisect_trt.reduce.passes.nodes import (
     windows,
     with_nodes,
 )
+from bisect_trt.reduce.passes.profile import narrow_profile
 from bisect_trt.reduce.passes.rewire import bypass_nodes, drop_operands
 from bisect_trt.reduce.passes.values import replace_values
 from bisect_trt.reduce.search import Search
 from bisect_trt.reduce.verify import Verification, go_back, prepare_for_a_race, verify
 
 _STRUCTURE: list[Callable[[Search], None]] = [
+    narrow_profile,
     drop_nodes,
     drop_outputs,
     bypass_nodes,
@@ -45,6 +47,8 @@ class Settled:
 def start(search: Search, wholes: Sequence[Case], hints: Sequence[Collection[str]] = ()) -> bool:
     """Find a first candidate: a guess if one shows the fault, or else all of one of `wholes`."""
     fault, search.from_model = search.fault, wholes[0].reference.from_model
+    # Most faults need no dynamic axis, and a cut is simpler without one.
+    wholes = [*(whole.with_profile(()) for whole in wholes if whole.profile), *wholes]
     near = sorted([*hints, *guesses(wholes[0].graph, (*fault.nodes, *fault.near))], key=len)
     small, large = (
         [nodes for nodes in near if (len(nodes) <= WINDOW) == is_small] for is_small in (True, False)

@@ -67,6 +67,7 @@ def finding_facts(result: Result, index: int, folder: Path | None, room: Room) -
         names = some(finding.repeats, room.names)
         yield Fact("Repeats", f"The same at {count(len(finding.repeats), 'other node')}: {names}")
     yield Fact("Cause", finding.explanation)
+    yield from _shapes(result, finding)
     if finding.mismatch:
         sample = f"Sample {finding.sample + 1} of {result.samples}, " if result.samples > 1 else ""
         yield Fact("Values", sample + wording.wrong_values(finding.mismatch))
@@ -88,6 +89,14 @@ def _limits_of_run(result: Result) -> Iterator[Fact]:
         yield Fact("Emulator", sentence(f"Used because {result.fallback}"), warning=True)
     if result.stopped:
         yield Fact("Stopped", "The run was stopped early. This is what it had found so far.", warning=True)
+
+
+def _shapes(result: Result, finding: Finding) -> Iterator[Fact]:
+    if finding.shapes:
+        yield Fact("Shapes", f"Seen at {wording.shapes(finding.shapes)}.")
+    if finding.reproducer and finding.reproducer.profile:
+        profile = wording.ranges(result.settings.profile or finding.reproducer.profile)
+        yield Fact("Shapes", f"It needs axes that stay dynamic: {profile}.")
 
 
 def _whereabouts(finding: Finding) -> str:
@@ -207,6 +216,11 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
         changes.append("turn TF32 off")
     elif cure.settings:
         changes.append(f"build at optimization level {cure.settings.optimization_level}")
+    if cure.profile:
+        opts = wording.shapes({each.input: each.opt for each in cure.profile})
+        changes.append(f"build for the opt shapes {opts}")
+    elif cure.profile is not None:
+        changes.append("pin the dynamic axes, with one engine for each shape")
     change = " and ".join(changes)
     where = " on the emulator" if result.backend == "emulator" else ""
     proof = f"With that, the whole model ran{where} with a relative error of {number(cure.error, 2)}."

@@ -3,11 +3,11 @@
 import math
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from bisect_trt.result import Cause, Finding, Latencies, Mismatch, Reproducer, Result, Score, Verdict
-from bisect_trt.settings import TENSORRTS
-from bisect_trt.text import brackets, count, number, told_apart
+from bisect_trt.settings import TENSORRTS, Profile
+from bisect_trt.text import brackets, count, number, some, told_apart
 
 VERDICTS: dict[Verdict, str] = {
     "healthy": "Healthy",
@@ -16,6 +16,7 @@ VERDICTS: dict[Verdict, str] = {
     "build_failure": "Build failure",
     "crash": "Crash",
     "hang": "Hang",
+    "integration": "Integration fault",
     "untested": "Untested",
 }
 _CAUSES: dict[Cause, str] = {
@@ -31,12 +32,15 @@ _MEANINGS: dict[Verdict, str] = {
     "build_failure": "No engine could be built.",
     "crash": "The process died while it built or ran the engine.",
     "hang": "The engine did not finish building or running in time.",
+    "integration": "The outputs are what a right engine gives when the code around it makes a mistake.",
     "untested": "No fault was found, but that does not show that the engine is right.",
 }
 RUNTIMES = {name: product.title for name, product in TENSORRTS.items()}
 _METRICS = {"psnr": "PSNR in dB", "relative": "relative error over all"}
 # A bound tighter than this would fail on the next build.
 _LEAST_LOSS = 1e-4
+# A decoder has dozens, whose shapes follow from the first few.
+_MOST_INPUTS = 2
 # Latencies this close are the same, and from this ratio on people count in times.
 _SAME_SPEED, _TIMES = 0.005, 1.5
 _SEEN = {
@@ -121,6 +125,20 @@ def wrong_values(mismatch: Mismatch) -> str:
     expected, actual = told_apart(worst.expected, worst.actual)
     index = brackets(worst.index).replace(" ", "") if worst.index else ""
     return f"{mismatch.tensor}{index}: expected {expected}, got {actual} ({share})."
+
+
+def shapes(by_input: Mapping[str, tuple[int, ...]]) -> str:
+    return some([f"{name}:{_sizes(shape)}" for name, shape in by_input.items()], _MOST_INPUTS)
+
+
+def ranges(profile: Profile) -> str:
+    """As in "x from 1x3 to 8x3 (opt 4x3)"."""
+    spans = [f"{r.input} from {_sizes(r.min)} to {_sizes(r.max)} (opt {_sizes(r.opt)})" for r in profile]
+    return some(spans, _MOST_INPUTS)
+
+
+def _sizes(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
 
 
 def score(found: Score) -> str:

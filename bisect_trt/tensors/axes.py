@@ -75,12 +75,20 @@ def _fill(spec: InputSpec, sizes: Mapping[str, int]) -> Shape:
     )
 
 
+def is_batch(spec: InputSpec, position: int) -> bool:
+    """By its name, or else by its place."""
+    shape = spec.shape or ()
+    axis = str(shape[position]) if shape else ""
+    named = next((pattern for pattern in _SIZE_BY_NAME if re.search(pattern, axis, re.IGNORECASE)), None)
+    return named == "batch" if named else position == 0 and len(shape) != 1
+
+
 def _default_size(spec: InputSpec, position: int) -> int:
     shape = spec.shape or ()
     for pattern, size in _SIZE_BY_NAME.items():
         if re.search(pattern, str(shape[position]), re.IGNORECASE):
             return size
-    if position == 0 and len(shape) > 1:
+    if is_batch(spec, position):
         return _BATCH
     if len(shape) == len(_IMAGE_SHAPE):
         channels_last = shape[-1] in (1, _CHANNELS)
