@@ -98,7 +98,8 @@ def _profile_notes(observations: Observations) -> Iterator[str]:
     elif samples.profile and not samples.workload.profile:
         yield (
             f"Two engines were tested: one pinned to the inputs' shapes, and one for "
-            f"{ranges(samples.profile)}. To test your own range, pass --min-shapes, --opt-shapes and --max-shapes."
+            f"{ranges(samples.profile)}. To test your own range, pass --min-shapes, --opt-shapes "
+            "and --max-shapes."
         )
     if not samples.spans_profile:
         yield (

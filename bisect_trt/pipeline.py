@@ -1,6 +1,7 @@
 """The steps of a run, top to bottom."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,7 +38,17 @@ def diagnose(workload: Workload, state: RunState) -> Result:
     return assemble(observations, findings, cure, state)
 
 
-def run_pipeline(model: Any, inputs: Any, state: RunState) -> Result:
+def diagnose_with_prefetching(workload: Workload, state: RunState) -> Result:
+    with prefetching(workload, state) as listener:
+        return diagnose(workload, replace(state, emit=listener))
+
+
+def run_pipeline(
+    model: Any,
+    inputs: Any,
+    state: RunState,
+    steps: Callable[[Workload, RunState], Result] = diagnose_with_prefetching,
+) -> Result:
     """The steps run in another thread, so that Ctrl-C only sets the flag, as the time limit does."""
     alarm = threading.Timer(state.options.time_limit or 0, state.stop)
     if state.options.time_limit:
@@ -50,9 +61,8 @@ def run_pipeline(model: Any, inputs: Any, state: RunState) -> Result:
 
     try:
         workload = prepare(model, inputs, state.options)
-        with prefetching(workload, state) as listener:
-            running = stoppable(partial(diagnose, workload, replace(state, emit=listener)), state.stop_flag)
-            return outlasting_an_interrupt(running, interrupt)
+        running = stoppable(partial(steps, workload, state), state.stop_flag)
+        return outlasting_an_interrupt(running, interrupt)
     except Stopped:
         if interrupted.is_set():
             raise KeyboardInterrupt from None

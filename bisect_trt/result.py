@@ -166,9 +166,13 @@ class Finding:
     harmless: bool = False
     # For each repeat that a probe of its own confirmed, its nodes by those of `nodes`.
     sites: tuple[dict[str, str], ...] = field(default=(), repr=False)
+    # What to change in the code around the engine. An `integration` finding has this, and no node.
+    fix: str = ""
 
     @property
     def headline(self) -> str:
+        if self.verdict == "integration":
+            return f"{self.verdict} at {self.tensor}"
         return f"{self.verdict} at {self.node} ({self.op_type})"
 
     @property
@@ -261,6 +265,15 @@ class TensorRow:
 
 
 @dataclass(frozen=True)
+class Rebuild:
+    """Our own build of a model whose saved outputs or saved engine were found wrong."""
+
+    runtime: Runtime
+    verdict: Verdict
+    same_fault: bool
+
+
+@dataclass(frozen=True)
 class Result:
     verdict: Verdict
     # The model's file name without its folder or suffix.
@@ -291,6 +304,9 @@ class Result:
     include_data: bool = False
     # The user's fp32 model, as they gave its path. None where there is no such file.
     fp32_file: str | None = None
+    # The name of the engine file that was judged.
+    saved_engine: str | None = None
+    rebuild: Rebuild | None = None
     probes: int = 0
     # Wall time by step, and in all under "total".
     seconds: dict[str, float] = field(default_factory=dict)

@@ -40,6 +40,7 @@ from bisect_trt.locate.suspects import locate
 from bisect_trt.options import Options
 from bisect_trt.settings import Precision
 from bisect_trt.state import RunState
+from bisect_trt.tensors.resize import resized
 from bisect_trt.tensors.spec import Tensors
 from tests.random_graphs import random_graph
 
@@ -49,6 +50,7 @@ Record = dict[str, Any]
 ROUNDOFFS = 4
 # A reduction keeps few workers busy, so several run at once.
 JOBS_PER_REDUCTION = 4
+BATCHES = (1, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,11 @@ class Case:
     seed: int
     nodes: int
     precision: Precision
+    batched: bool = False
 
     @staticmethod
     def of(record: Record) -> "Case":
-        return Case(record["seed"], record["nodes"], record["precision"])
+        return Case(record["seed"], record["nodes"], record["precision"], record.get("batched", False))
 
 
 class Witness:
@@ -105,26 +108,48 @@ def worst_error(runs: Iterable[Run], truth: Tensors) -> float:
     return max((error(*output) for run in executions for output in run.outputs.items()), default=0)
 
 
+def under_the_profile(
+    engine: Engine, model: onnx.ModelProto, feeds: Tensors, options: Options
+) -> list[tuple[Tensors, Run]]:
+    """A build of its own for the batches 1/4/8, run at each of those and at the inputs' size."""
+    least, best, most = ({name: (n, *array.shape[1:]) for name, array in feeds.items()} for n in BATCHES)
+    options = replace(options, min_shapes=least, opt_shapes=best, max_shapes=most)
+    build = prepare(model, feeds, options).case(feeds, options.precision).build
+    samples = [feeds, *(resized(feeds, shapes) for shapes in (least, best, most))]
+    return list(zip(samples, engine.running_many(build)(samples), strict=False))
+
+
 def examine_case(options: Options, deadline: float, case: Case) -> Record | None:
     """Our verdict beside the exact comparison of the same runs. None once the time is up."""
     if time.time() > deadline:
         return None
     started = time.perf_counter()
-    model, feeds = random_graph(case.seed, case.nodes)
+    model, feeds = random_graph(case.seed, case.nodes, case.batched)
     options = replace(options, precision=case.precision)
     with closing(RunState.open(options, start_workers(options))) as state:
         witness: Any = Witness(state.engine)
         watched = replace(state, engine=witness)
         observations = observe_samples(prepare(model, feeds, options), watched)
         suspects = locate(observations, watched)
+        ranged = under_the_profile(state.engine, model, feeds, options) if case.batched else []
     truth, outputs = true_values(model, feeds), {output.name for output in model.graph.output}
     plain = [observations.of(0).run]
-    plain += (run for build, run in witness.runs if set(build.graph.outputs) == outputs)
+    plain += (
+        run
+        for build, run in witness.runs
+        if set(build.graph.outputs) == outputs and not build.settings.profile
+    )
+    pinned_error = worst_error(plain, truth)
+    marked = (worst_error([run], true_values(model, build.feeds)) for build, run in witness.runs)
+    ranged_errors = [worst_error([run], true_values(model, sample)) for sample, run in ranged]
     return {
         "verdict": suspects[0].finding.verdict if suspects else "healthy",
-        "failure": next((run.failure.verdict for run in plain if run.failure), None),
-        "error": worst_error(plain, truth),
-        "marked_error": worst_error((run for _, run in witness.runs), truth),
+        "failure": next(
+            (run.failure.verdict for run in (*plain, *(run for _, run in ranged)) if run.failure), None
+        ),
+        "error": max([pinned_error, *ranged_errors]),
+        "is_right_pinned": not (pinned_error or any(run.failure for run in plain)),
+        "marked_error": max([*ranged_errors, *marked], default=0),
         "seconds": round(time.perf_counter() - started, 1),
     }
 
@@ -136,7 +161,7 @@ def reduce_case(out: Path, backend: str, jobs: int, deadline: float, case: Case)
     folder = out / f"{case.seed}-{case.nodes}-{case.precision}"
     try:
         result = bisect_trt.bisect(
-            *random_graph(case.seed, case.nodes), case.precision, backend, jobs,
+            *random_graph(case.seed, case.nodes, case.batched), case.precision, backend, jobs,
             time_limit=left, resume=out / "probes" / f"{folder.name}.jsonl", progress=False,
         )  # fmt: skip
     except bisect_trt.MachineError:
@@ -216,6 +241,8 @@ def outcome(record: Record) -> str:
 def summary(graphs: list[Record], reductions: list[Record]) -> Iterable[str]:
     yield f"{len(graphs):5} graphs run"
     yield f"{sum(bool(graph['failure'] or graph['error']) for graph in graphs):5} faulty by exact comparison"
+    only_ranged = (graph for graph in graphs if graph["failure"] or graph["error"])
+    yield f"{sum(graph.get('is_right_pinned', False) for graph in only_ranged):5} of those right when pinned"
     counts = Counter(map(outcome, graphs))
     for name in dict.fromkeys([*sorted(counts), "missed, within rounding", "MISSED", "HEALTHY BUT FLAGGED"]):
         seeds = [graph["seed"] for graph in graphs if outcome(graph) == name and "agree" not in name]
@@ -240,6 +267,7 @@ def main() -> None:
         "--sizes", type=int, nargs="+", default=(25, 50, 25, 50, 25, 50, 25, 50, 100, 200),
         help="node counts, taken in turn",
     )  # fmt: skip
+    parser.add_argument("--batched", action="store_true", help="with a dynamic batch axis, under a profile")
     parser.add_argument("--backend", default="auto", help="a name, or module:Class")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16))
     parser.add_argument("--seconds", type=float, default=300, help="for starting graphs")
@@ -249,7 +277,7 @@ def main() -> None:
     graphs, reductions = args.out / "graphs.jsonl", args.out / "reductions.jsonl"
     if args.seconds:
         cases = [
-            Case(seed, args.sizes[seed // 2 % len(args.sizes)], "bf16" if seed % 2 else "fp16")
+            Case(seed, args.sizes[seed // 2 % len(args.sizes)], "bf16" if seed % 2 else "fp16", args.batched)
             for seed in range(*args.seeds)
         ]
         examine_all(graphs, cases, args.backend, args.jobs, args.seconds)

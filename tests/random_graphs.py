@@ -16,13 +16,17 @@ OPSET = 22
 # bf16 holds every integer up to this.
 LARGEST = 256
 _MOST_ELEMENTS = 4096
+_BATCH = 3
 _LENGTHS = (1, 1, 2, 2, 3, 4, 5, 8, 16)
 _SUMS = ("Add", "Conv", "CumSum", "MatMul", "ReduceSum", "Sub")
 
 
-def random_graph(seed: int, nodes: int = 50) -> tuple[onnx.ModelProto, Tensors]:
-    """A model of exactly `nodes` nodes whose sinks are its outputs, and its inputs."""
-    builder = _Builder(np.random.default_rng([seed, nodes]))
+def random_graph(seed: int, nodes: int = 50, batched: bool = False) -> tuple[onnx.ModelProto, Tensors]:
+    """A model of exactly `nodes` nodes whose sinks are its outputs, and its inputs.
+
+    If `batched`, each tensor has a dynamic first axis, whose items are computed apart from one another.
+    """
+    builder = _Builder(np.random.default_rng([seed, nodes]), batched)
     while len(builder.nodes) < nodes:
         builder.grow()
     return builder.finished()
@@ -37,12 +41,15 @@ class _Draft:
 
 
 class _Builder:
-    def __init__(self, random: np.random.Generator) -> None:
-        self.random = random
+    def __init__(self, random: np.random.Generator, batched: bool = False) -> None:
+        self.random, self.batched = random, batched
         self.nodes: list[onnx.NodeProto] = []
         self.constants: Tensors = {}
         shapes = ([self.pick(_LENGTHS) for _ in range(rank)] for rank in (self.between(2, 3), 3, 4))
-        self.feeds = {f"input_{index}": self.numbers(shape) for index, shape in enumerate(shapes)}
+        self.feeds = {
+            f"input_{index}": self.numbers([_BATCH, *shape[1:]] if batched else shape)
+            for index, shape in enumerate(shapes)
+        }
         self.values = dict(self.feeds)
 
     def pick(self, options: Any) -> Any:
@@ -67,6 +74,9 @@ class _Builder:
         draft = self.pick(_DRAFTERS)(self, source, shape, self.between(0, len(shape) - 1))
         if not draft:
             return
+        if self.batched and draft.op in ("Expand", "Reshape"):
+            # Each has its own way to say that the first axis stays as it is.
+            draft.operands[1][0] = draft.op == "Expand"
         name = f"{draft.op.lower()}_{len(self.nodes)}"
         inputs = [
             operand if isinstance(operand, str) else f"{name}.{slot}"
@@ -75,7 +85,10 @@ class _Builder:
         constants = {key: a for key, a in zip(inputs, draft.operands, strict=True) if not isinstance(a, str)}
         node = helper.make_node(draft.op, inputs, [f"{name}:0"], name, **draft.attributes)
         operands = {key: constants[key] if key in constants else self.values[key] for key in inputs}
-        result = _evaluate(node, operands)
+        try:
+            result = _evaluate(node, operands)
+        except ValueError:  # The batch axis does not fit the rest of a shape.
+            return
         # A result of one value hides most faults from everything after it.
         is_dull = result.size > 1 and np.ptp(result) == 0 and self.random.random() < 0.8
         if (
@@ -83,6 +96,7 @@ class _Builder:
             and result.size <= _MOST_ELEMENTS
             and not is_dull
             and _is_exact(node, operands, result)
+            and (not self.batched or _keeps_items_apart(node, operands, constants, result))
         ):
             self.nodes.append(node)
             self.constants |= constants
@@ -90,7 +104,10 @@ class _Builder:
 
     def finished(self) -> tuple[onnx.ModelProto, Tensors]:
         def info(name: str) -> onnx.ValueInfoProto:
-            return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, self.values[name].shape)
+            first, *rest = self.values[name].shape
+            return helper.make_tensor_value_info(
+                name, onnx.TensorProto.FLOAT, ["batch" if self.batched else first, *rest]
+            )
 
         read = {name for node in self.nodes for name in node.input}
         feeds = {name: array for name, array in self.feeds.items() if name in read}
@@ -117,6 +134,18 @@ def _is_exact(node: onnx.NodeProto, operands: Tensors, result: Array) -> bool:
         is_sub = node.op_type == "Sub"
         result = _evaluate(helper.make_node("Add", node.input, node.output) if is_sub else node, sizes)
     return bool(np.abs(result).max() <= LARGEST)
+
+
+def _keeps_items_apart(node: onnx.NodeProto, operands: Tensors, constants: Tensors, result: Array) -> bool:
+    """Whether a batch of other items gives their results, and so stays exact."""
+    for items in [0], [2, 0], [1, 2, 0, 0, 2, 1, 1, 0]:
+        picked = {name: array if name in constants else array[items] for name, array in operands.items()}
+        try:
+            if len(result) != _BATCH or not np.array_equal(_evaluate(node, picked), result[items]):
+                return False
+        except (ValueError, IndexError):
+            return False
+    return True
 
 
 def _integers(*values: Any) -> Array:

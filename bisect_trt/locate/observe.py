@@ -110,7 +110,7 @@ def _with_saved(observation: Observation, saved: Tensors, state: RunState) -> Ob
     case = observation.case
     seen = [name for name in case.reference.types if name in saved]
     marking = case.marking(seen)
-    returned = {name: _as_bound(saved[name], marking.build.graph.types[name]) for name in seen}
+    returned = {name: as_bound(saved[name], marking.build.graph.types[name]) for name in seen}
     outputs = {name: returned[name] for name in case.graph.outputs if name in returned}
     marked = MarkedRun()
     if set(seen) - set(case.graph.outputs):
@@ -119,7 +119,7 @@ def _with_saved(observation: Observation, saved: Tensors, state: RunState) -> Ob
     return replace(observation.with_run(run, deviations), marked=marked)
 
 
-def _as_bound(array: Array, kind: TensorType) -> Array:
+def as_bound(array: Array, kind: TensorType) -> Array:
     """Whatever saved a tensor may have flattened it, or changed its type in a way that loses nothing."""
     if array.ndim == 1 and array.size == kind.size:
         array = array.reshape(np.array(kind.shape, int))
