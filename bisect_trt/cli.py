@@ -21,6 +21,7 @@ Examples:
   bisect-trt model.onnx --fp16 --shape pixels:1x3x224x224
   bisect-trt model_fp16.onnx --reference model.onnx --inputs inputs.npz
   bisect-trt model.onnx --fp16 --inputs in.json --observed out.json
+  bisect-trt --trtexec 'trtexec --onnx=model.onnx --fp16' --inputs in.npz
   bisect-trt zoo/*.onnx --bf16 --inputs 'zoo/{name}.npz'
 
 \b
@@ -58,7 +59,7 @@ def _print_help(context: typer.Context, wanted: bool) -> None:
 @app.command(epilog=_EXAMPLES, add_help_option=False)
 def command(
     context: typer.Context,
-    models: Annotated[list[Path], typer.Argument(metavar="MODEL", hidden=True)],
+    models: Annotated[list[Path] | None, typer.Argument(metavar="MODEL", hidden=True)] = None,
     fp16: Annotated[bool, _flag("Precision", "Build in fp16.", "--fp16")] = False,
     bf16: Annotated[bool, _flag("Precision", "Build in bf16.", "--bf16")] = False,
     fp32: Annotated[
@@ -117,6 +118,10 @@ def command(
             "Engine", "auto (the default), tensorrt, tensorrt-rtx, emulator or module:Class.", metavar="NAME"
         ),
     ] = "auto",
+    trtexec: Annotated[
+        str | None,
+        _option("Engine", "Take the model and the settings from your trtexec command.", metavar='"LINE"'),
+    ] = None,
     engine: Annotated[
         Path | None, _option("Engine", "Judge a saved engine against MODEL.", metavar="FILE")
     ] = None,
@@ -149,7 +154,7 @@ def command(
     workspace: Annotated[
         int | None, _option("Engine", "The builder's workspace limit.", metavar="MIB")
     ] = None,
-    device: Annotated[int, _option("Engine", "The GPU's index.", metavar="N")] = 0,
+    device: Annotated[int | None, _option("Engine", "The GPU's index.", metavar="N")] = None,
     jobs: Annotated[
         int | None, _option("Time", "Engines to build at once. Default: one a core, up to 8.", metavar="N")
     ] = None,
@@ -189,21 +194,28 @@ def command(
     """
     from bisect_trt.backends.choose import start_workers
     from bisect_trt.backends.pool import close_workers
-    from bisect_trt.options import Options, parse_shapes
+    from bisect_trt.options import parse_shapes
+    from bisect_trt.trtexec.call import read_call
 
     # Every other flag is an option of the same name, or `Options.named` refuses it.
     flags = {name: value for name, value in context.params.items() if name not in _OWN_FLAGS}
     precision, *others = [name for name in get_args(Precision) if flags.pop(name)] or [None]
     if others:
         raise InputError(f"Choose one precision, not both --{precision} and --{others[0]}.")
-    options = Options.named(**flags, precision=precision, shapes=parse_shapes(shape or [], "--shape"))
+    shapes = parse_shapes(shape or [], "--shape")
+    # Any of several models would clash with one that a trtexec command names.
+    given = models[0] if models and len(models) == 1 else models or None
+    model, source, options = read_call(given, inputs or None, **flags, precision=precision, shapes=shapes)
+    if model is None:
+        raise InputError("Missing argument MODEL: give an ONNX file, or --trtexec with --onnx. See --help.")
+    sources = inputs or ([source] if source else [])
     stdout = claim_stdout()
     try:
         # The workers start here, and load while the rest is imported. Each run finds them waiting.
         start_workers(options)
         from bisect_trt.command import Command
 
-        return Command(models, inputs or [], out, as_json, options).execute(stdout)
+        return Command(models or [model], sources, out, as_json, options).execute(stdout)
     finally:
         close_workers()
 

@@ -1,0 +1,1 @@
+"""Reads the settings of a run from the trtexec command that the user already has."""
