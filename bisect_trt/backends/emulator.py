@@ -21,7 +21,7 @@ from bisect_trt.graph.cast import widen, with_boundary_casts
 from bisect_trt.graph.load import load_model
 from bisect_trt.graph.model import FLOAT, LOW_TYPES, Body, Graph, Node, all_nodes
 from bisect_trt.graph.ops import MOVES, PRODUCTS
-from bisect_trt.graph.retype import cast_node
+from bisect_trt.graph.retype import cast_node, mixed_types
 from bisect_trt.parallel import checkpoint
 from bisect_trt.tensors.spec import Array, Tensors
 
@@ -39,6 +39,8 @@ class Emulator:
 
     def run(self, model: onnx.ModelProto, feeds: Tensors) -> Tensors:
         graph = load_model(model).fitted(feeds)
+        if refusal := mixed_types(graph):
+            raise BuildError(refusal)
         try:
             return run_emulated(graph, feeds, self.tf32)
         except ReferenceFailure as error:

@@ -34,6 +34,7 @@ from bisect_trt.graph.retype import SUFFIXES, TypeChange, cast_node, new_types, 
 _HIGHEST_OPSET = 22
 # Cast takes bf16 from here on.
 BF16_OPSET = 13
+IS_QUANTIZED = "it is quantized"
 _RAISE = dict.fromkeys(LOW_TYPES, FLOAT)
 _REFUSED = {FLOAT16: FP32_ONLY, BFLOAT16: NO_BF16}
 
@@ -80,7 +81,7 @@ def pinned_to_fp32(graph: Graph, low: int | None = None) -> dict[str, str]:
     for node in all_nodes(graph.nodes):
         sources = (graph.producer[name].op for name in node.reads if name in graph.producer)
         if node.op in QUANTIZERS or "DequantizeLinear" in sources:
-            pinned[node.name] = "it is quantized"
+            pinned[node.name] = IS_QUANTIZED
         elif low in _REFUSED and node.op == "TensorScatter":
             pinned[node.name] = "its cache has to be an input of the engine, with no Cast between"
         elif low in _REFUSED and node.op in _REFUSED[low]:
@@ -93,14 +94,15 @@ def lower(graph: Graph, low: int, keep: Container[str], weak: bool = False) -> G
 
     A weakly typed engine never sees this graph, so with `weak` the opset does not hold it back.
     """
-    change = {FLOAT: low}
+    change, kept = {FLOAT: low}, _with_their_bodies(graph, keep)
     opset = onnx.defs.onnx_opset_version() if weak else None
-    return retype(graph, lambda node: {} if node.name in keep else change, {}, opset)
+    return retype(graph, lambda node: {} if node.name in kept else change, {}, opset)
 
 
 def raise_nodes(graph: Graph, names: Container[str]) -> Graph:
-    inner = {node.name for outer in graph.nodes if outer.name in names for node in all_nodes([outer])}
-    return retype(graph, lambda node: _RAISE if node.name in inner else _NO_CHANGE, {})
+    """A node that has bodies is raised with them. One inside a body is raised alone."""
+    raised = _with_their_bodies(graph, names)
+    return retype(graph, lambda node: _RAISE if node.name in raised else _NO_CHANGE, {})
 
 
 def with_valid_types(graph: Graph) -> Graph:
@@ -152,6 +154,10 @@ def with_boundary_casts(graph: Graph, outputs: Iterable[str] | None = None) -> G
 
 
 _NO_CHANGE: TypeChange = {}
+
+
+def _with_their_bodies(graph: Graph, names: Container[str]) -> set[str]:
+    return {node.name for node in all_nodes(outer for outer in all_nodes(graph.nodes) if outer.name in names)}
 
 
 def _has_floats(graph: Graph, node: Node) -> bool:

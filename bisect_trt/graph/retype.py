@@ -20,6 +20,7 @@ from bisect_trt.graph.model import (
     all_nodes,
     unused_name,
 )
+from bisect_trt.graph.ops import QUANTIZERS
 from bisect_trt.tensors.spec import Array
 
 TypeChange = Mapping[int, int]
@@ -87,6 +88,24 @@ def refuses_its_types(graph: Graph, node: Node) -> bool:
     return False
 
 
+def mixed_types(graph: Graph) -> str | None:
+    """Says which node reads operands of two types where ONNX asks for one, if any does."""
+    opset = graph.opsets[""]
+    for node in all_nodes(graph.nodes):
+        # TensorRT takes a scale of another type at any opset.
+        if node.domain or node.op in QUANTIZERS or not onnx.defs.has(node.op, opset):
+            continue
+        formals, first = onnx.defs.get_schema(node.op, opset).inputs, dict[str, str]()
+        for slot, name in enumerate(node.inputs if formals else ()):
+            formal = formals[min(slot, len(formals) - 1)]
+            if graph.dtype(name) and formal.is_homogeneous:
+                other = first.setdefault(formal.type_str, name)
+                if graph.dtype(other) != graph.dtype(name):
+                    both = " and ".join(f"{n!r} in {graph.types[n].numpy.name}" for n in (other, name))
+                    return f"Node {node.name!r} ({node.op}) reads {both}, which must be of one type."
+    return None
+
+
 def retype(
     graph: Graph, change_of: Callable[[Node], TypeChange], inputs: TypeChange, opset: int | None = None
 ) -> Graph:
@@ -96,7 +115,7 @@ def retype(
     """
     retyper = _Retyper(graph, change_of, opset or graph.opsets.get("", 1))
     retyper.set_types(graph.inputs, inputs)
-    nodes = retyper.convert(graph.nodes, ChainMap(), may_change=True)
+    nodes = retyper.convert(graph.nodes, ChainMap())
     return replace(graph, nodes=tuple(nodes), constants=retyper.constants, types=retyper.types)
 
 
@@ -127,10 +146,10 @@ class _Retyper:
             if (dtype := self._graph.dtype(name)) in change:
                 self.types[name] = TensorType(change[dtype], self.types[name].shape)
 
-    def convert(self, nodes: Iterable[Node], copies: _Copies, may_change: bool) -> list[Node]:
+    def convert(self, nodes: Iterable[Node], copies: _Copies) -> list[Node]:
         done: list[Node] = []
         for node in nodes:
-            change = self._change_of(node) if may_change else {}
+            change = self._change_of(node)
             operand_types, result_types = new_types(self._graph, node, change, self._opset)
             operands = tuple(
                 self._as(name, dtype, copies, done)
@@ -143,19 +162,17 @@ class _Retyper:
             if node.bodies:
                 unchanged = [self._graph.dtype(name) for name in (*node.inputs, *node.outputs)]
                 edge = {} if unchanged == operand_types + result_types else change
-                node = self._with_converted_bodies(node, edge, change, copies)
+                node = self._with_converted_bodies(node, edge, copies)
             done.append(node if operands == node.inputs else replace(node, inputs=operands))
         return done
 
-    def _with_converted_bodies(
-        self, node: Node, edge: TypeChange, change: TypeChange, copies: _Copies
-    ) -> Node:
+    def _with_converted_bodies(self, node: Node, edge: TypeChange, copies: _Copies) -> Node:
         """`edge` is the change to what enters and leaves the bodies."""
 
         def converted(body: Body) -> Body:
             self.set_types(body.inputs, edge)
             local = copies.new_child()
-            nodes = self.convert(body.nodes, local, may_change=bool(change))
+            nodes = self.convert(body.nodes, local)
             wanted = (edge.get(self._graph.dtype(name), self._graph.dtype(name)) for name in body.outputs)
             outputs = [
                 self._as(name, dtype, local, nodes) for name, dtype in zip(body.outputs, wanted, strict=True)

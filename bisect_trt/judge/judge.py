@@ -22,7 +22,7 @@ from bisect_trt.case.order import has_any_order, reordered
 from bisect_trt.case.parts import parts_of, pieces_of
 from bisect_trt.compare import as_numbers, describe
 from bisect_trt.graph.arrays import as_type
-from bisect_trt.graph.cast import widen
+from bisect_trt.graph.cast import IS_QUANTIZED, widen
 from bisect_trt.graph.cut import ancestors, downstream, strictly_downstream
 from bisect_trt.graph.formats import format_of
 from bisect_trt.graph.model import FLOAT_TYPES, Graph, all_nodes
@@ -74,7 +74,7 @@ class Judgement:
 
 def judge(case: Case, returned: Tensors, only: Collection[str] | None = None) -> Judgement:
     """`returned` holds outputs of the case's engine. `only` picks those to judge."""
-    return _Judge(case, returned).verdict(returned if only is None else only)
+    return _Judge(_unconstrained(case), returned).verdict(returned if only is None else only)
 
 
 def judge_run(case: Case, run: Run) -> tuple[Run, list[Deviation]]:
@@ -83,6 +83,17 @@ def judge_run(case: Case, run: Run) -> tuple[Run, list[Deviation]]:
         if deviations := judge(case, execution.outputs).deviations:
             return execution, deviations
     return run, []
+
+
+def _unconstrained(case: Case) -> Case:
+    """A weakly typed engine picks the types around quantizers itself, and those in a kept node's bodies."""
+    target = case.target
+    if not target.is_weak:
+        return case
+    pinned = {name: reason for name, reason in target.pinned.items() if reason != IS_QUANTIZED}
+    kept = target.keep_fp32.difference(node.name for node in all_nodes(case.graph.nodes) if node.bodies)
+    loosest = replace(target, pinned=pinned, keep_fp32=kept)
+    return case if loosest == target else replace(case, target=loosest)
 
 
 class _Judge:

@@ -13,6 +13,7 @@ from bisect_trt.errors import InputError
 from bisect_trt.graph.cut import ancestors, between, downstream
 from bisect_trt.graph.model import Node
 from bisect_trt.graph.ops import RESHAPES
+from bisect_trt.graph.retype import mixed_types
 from bisect_trt.grouping import grouped
 from bisect_trt.judge.faults import Fault, LostPrecision, NoResult, WrongTensor
 from bisect_trt.judge.judge import Deviation
@@ -91,6 +92,9 @@ def locate(observations: Iterable[Observation], state: RunState) -> list[Suspect
 def _of_sample(observation: Observation, state: RunState) -> Iterator[Suspect]:
     if observation.run.failure:
         yield failed(observation.case, observation.run.failure)
+    elif not state.engine.can.miscompile and (refusal := mixed_types(observation.case.as_given.graph)):
+        # The emulator computes everything in fp32, where the types agree.
+        raise InputError(f"The model is not valid, and TensorRT's parser would refuse it. {refusal}")
     else:
         yield from of_engine(observation)
         yield from of_precision(observation, state)

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from bisect_trt import BuildError, Emulator
+from bisect_trt import BuildError, Emulator, InputError
 from bisect_trt.backends.emulator import emulate
 from bisect_trt.backends.reference import Program
 from tests.graph.models import X, case_of, cast_model, emulated, parse
@@ -60,3 +60,18 @@ def test_noise_is_of_the_given_size_and_new_in_each_run(opset):
 def test_a_graph_it_cannot_run_is_a_build_error():
     with pytest.raises(BuildError, match="node 'Y'"):
         Emulator().run(parse("(float[4] x) => (float[4] y) { y = local.Plugin(x) }"), {"x": X})
+
+
+@pytest.mark.parametrize("node", ["Add(x, low)", "Concat<axis=0>(x, x, low)", "Where(flags, low, x)"])
+def test_operands_of_two_types_are_refused_as_tensorrt_refuses_them(node):
+    text = f"(float[4] x) => (float[n] y) {{ low = Cast<to=10>(x)  y = {node} }}"
+    model = parse(text, flags=np.ones(4, bool))
+    with pytest.raises(InputError, match=r"Node 'Y' .* 'low' in float16"):
+        emulated(model, {"x": X})
+    with pytest.raises(BuildError, match="'x' in float32"):
+        Emulator().run(model, {"x": X})
+
+
+def test_operands_that_may_differ_in_type_are_not_refused():
+    model = parse("(float[4] x) => (float[4] y) { y = Pow(x, two) }", two=np.float16(2))
+    assert emulated(model, {"x": X}).verdict == "healthy"

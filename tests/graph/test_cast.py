@@ -10,6 +10,9 @@ import pytest
 
 from bisect_trt.backends.tensorrt import installed
 from bisect_trt.backends.tensorrt.build import build_error
+from bisect_trt.graph.cast import raise_nodes, with_boundary_casts
+from bisect_trt.graph.export import to_model
+from bisect_trt.graph.load import load_model
 from tests.graph.models import (
     FLOAT,
     LOW,
@@ -163,3 +166,12 @@ def test_a_model_with_no_default_domain_gets_one_for_its_casts():
     model = parse("(float[4] x) => (float[4] y) { y = ai.onnx.ml.Binarizer(x) }")
     model.opset_import[0].CopyFrom(onnx.helper.make_opsetid("ai.onnx.ml", 1))
     assert emulated(model, {"x": X}, "fp16").verdict == "healthy"
+
+
+@pytest.mark.parametrize("kind", BODIES)
+def test_a_node_inside_a_body_is_raised_alone(kind):
+    typed = load_model(low := cast_model(parse(BODIES[kind]), {"x": X}, "fp16")).fitted({"x": X})
+    raised = to_model(with_boundary_casts(raise_nodes(typed, {"INNER"})))
+    before, after = operand_types(low), operand_types(raised)
+    assert [name for name in before if after[name] != before[name]] == ["INNER"]
+    assert set(after["INNER"]) == {FLOAT}
