@@ -15,6 +15,10 @@ _CHANCE_TO_MISS = 1 / 500
 # A rate from few runs may be too high, so only this share of it is counted on.
 _TRUSTED_SHARE = 0.7
 
+# The conditions under which one engine can steadily give different results. That is no race.
+FALLBACK, SPECIALISED = "with fallback kernels", "with specialised kernels"
+AFTER_OTHER_INPUTS = "after a call with other inputs"
+
 
 @dataclass(frozen=True)
 class Effort:

@@ -19,7 +19,8 @@ def start_workers(options: Options) -> Pool | None:
     """None for the emulator, which runs in the main process, and for saved tensors."""
     if options.observed is not None or not (runner := _runner(options)):
         return None
-    pool = pool_for(runner, options.workers)
+    # TensorRT proper picks tactics by timing them, and any other work on the GPU changes what it picks.
+    pool = pool_for(runner, 1 if tensorrt_name(options) == "tensorrt" else options.workers)
     pool.warm_up(_FIRST_WORKERS)
     return pool
 
@@ -34,7 +35,8 @@ def tensorrt_name(options: Options) -> str | None:
 def _runner(options: Options) -> Runner | None:
     backend = options.backend
     if name := tensorrt_name(options):
-        return TensorRTRunner(name, options.device, options.plugin_paths)
+        may_lack_gpu = options.is_auto and name == "tensorrt-rtx"
+        return TensorRTRunner(name, options.device, options.plugin_paths, may_lack_gpu)
     if options.is_auto or backend == "emulator":
         return None
     if isinstance(backend, str):

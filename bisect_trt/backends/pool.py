@@ -113,7 +113,7 @@ class _Worker:
             if isinstance(answer, Failure)
             else replace(answer, seconds=time.perf_counter() - started)
         )
-        if run.failure and run.failure.verdict != "build_failure":
+        if run.ends_process or (run.failure and run.failure.verdict != "build_failure"):
             self.kill()
         return run
 
@@ -132,12 +132,15 @@ class _Worker:
                 return Failure("hang", f"The engine gave no result within {seconds} s.", timeout=seconds)
             answer = self._connection.recv()
         except (EOFError, OSError):
-            self.alive = False
+            was_ended_by_us, self.alive = not self.alive, False
             while (code := self._process.exitcode) is None:
                 self._process.join()
             name = signal.Signals(-code).name if code < 0 else None
             ending = f"was ended by {name}" if name else f"exited with status {code}"
             last_words = self._log.read_text(errors="replace").strip().splitlines()[-_LAST_LINES:]
+            # No engine sends SIGKILL. The system does, when memory runs out.
+            if not was_ended_by_us and (name == "SIGKILL" or "std::bad_alloc" in "".join(last_words)):
+                raise GpuMemoryError(f"A worker {ending}, as happens when memory runs out.") from None
             return Failure("crash", "\n".join([f"The process {ending}.", *last_words]), code=name)
         if isinstance(answer, BisectError):
             self.alive = False
@@ -270,25 +273,27 @@ class Pool:
                     raise Stopped
 
 
-_kept: list[Pool] = []
+_kept: dict[str, Pool] = {}
 
 
-def pool_for(runner: Runner, size: int) -> Pool:
-    """The pool of the last call, if it served the same runner, so that a second call starts warm."""
+def pool_for(runner: Runner, size: int, role: str = "backend") -> Pool:
+    """The last pool in this role, if it served the same runner, so that a second call starts warm."""
     try:
         pickled = cloudpickle.dumps(runner)
     except Exception as error:
         raise InputError(f"The backend cannot be sent to a worker process: {error}") from None
-    if not _kept or _kept[0].closed or (_kept[0].pickled_runner, _kept[0].size) != (pickled, size):
-        close_workers()
-        _kept.append(Pool(runner, pickled, size))
-    return _kept[0]
+    if (last := _kept.get(role)) and not last.closed and (last.pickled_runner, last.size) == (pickled, size):
+        return last
+    if last:
+        last.close()
+    _kept[role] = Pool(runner, pickled, size)
+    return _kept[role]
 
 
 @atexit.register
 def close_workers() -> None:
     while _kept:
-        _kept.pop().close()
+        _kept.popitem()[1].close()
 
 
 def _leave_workers_to_parent() -> None:

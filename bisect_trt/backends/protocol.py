@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from bisect_trt.settings import Runtime, Settings
+from bisect_trt.settings import Profile, Runtime, Settings
 
 if TYPE_CHECKING:
     import onnx
@@ -17,7 +17,7 @@ class Backend(Protocol):
     """Another runtime to test in TensorRT's place."""
 
     def run(self, model: onnx.ModelProto, feeds: Tensors) -> Tensors:
-        """Return every graph output, or raise BuildError."""
+        """Return every graph output, or raise BuildError. A parameter named `settings` gets the Settings."""
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,24 @@ class Job:
     keep_fp32: tuple[str, ...] = ()
     # Also return the engine's layers and its unfused debug tensors.
     inspect: bool = False
-    # A probe may reuse tactics and kernels from earlier builds, and runs its engine many times.
-    # A verification does neither.
+    # A probe may reuse kernels from earlier builds, and runs its engine many times. A verification does not.
     reuse_caches: bool = True
+    # Time the tactics anew, as the user's builder would. Otherwise all builds of a call choose alike.
+    retimed: bool = False
     # False where only the builder's failure is of interest. Compiling kernels takes far longer.
     execute: bool = True
     # The verdict rests on this run, so it is given longer to show a race.
     thorough: bool = False
     # Also measure the latency.
     timed: bool = False
-    # Further inputs of the same shapes, each executed once.
+    # Further inputs, each executed once. Their shapes may differ within the profile.
     more_feeds: tuple[Tensors, ...] = ()
     # Jobs of one series have the same engine, so a worker that has built it may keep it.
     series: str = ""
+    # Unless None, `feeds` is executed once more, after a call in which these inputs had other values.
+    varied: tuple[str, ...] | None = None
+    # The path of a serialised engine, to run in place of one built from `model`.
+    saved: str = ""
 
 
 @dataclass(frozen=True)
@@ -78,14 +83,22 @@ class Run:
     latency: float | None = None
     # Outputs of later executions of the same engine that differ, as they do where kernels race.
     other_outputs: tuple[Tensors, ...] = ()
-    # The outputs for each of `Job.more_feeds`.
-    more_outputs: tuple[Tensors, ...] = ()
+    # One of those in races.py, and the runs on the same inputs that differ from this one under another.
+    condition: str = ""
+    otherwise: tuple[Run, ...] = ()
+    # A run for each of `Job.more_feeds`.
+    more: tuple[Run, ...] = ()
+    # What the engine was built for. Only the engine itself can tell that of a saved one.
+    profile: Profile = ()
+    # The worker cannot take another job.
+    ends_process: bool = False
 
     @property
     def executions(self) -> list[Run]:
         return [
-            replace(self, outputs=outputs, other_outputs=())
-            for outputs in (self.outputs, *self.other_outputs)
+            replace(self, outputs=outputs, condition=run.condition, other_outputs=(), otherwise=())
+            for run in (self, *self.otherwise)
+            for outputs in (run.outputs, *run.other_outputs)
         ]
 
 

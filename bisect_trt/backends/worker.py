@@ -1,6 +1,7 @@
 """The loop inside a worker process, and the runner that wraps a user's own backend."""
 
 import copy
+import inspect
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ import cloudpickle
 
 from bisect_trt.backends.protocol import Backend, Failure, Job, Run, Runner
 from bisect_trt.errors import BisectError, BuildError, InputError, MachineError
-from bisect_trt.settings import Runtime
+from bisect_trt.settings import Runtime, Settings
 
 if TYPE_CHECKING:
     import onnx
@@ -31,6 +32,13 @@ class BackendRunner:
     def backend_class(self) -> type:
         return type(self._backend)
 
+    @property
+    def _takes_settings(self) -> bool:
+        try:
+            return "settings" in inspect.signature(self._backend.run).parameters
+        except ValueError:  # A compiled function may have no signature.
+            return False
+
     def start(self) -> Runtime:
         # Now, so that it does not count towards the first job's time.
         import_module("onnx")
@@ -42,15 +50,17 @@ class BackendRunner:
         model = onnx.load_from_string(job.model)
         onnx.load_external_data_for_model(model, job.folder)
         # A backend may change the model that it is given.
-        more = [self._run_once(copy.deepcopy(model), feeds) for feeds in job.more_feeds]
-        run = next((each for each in more if each.failure), None) or self._run_once(model, job.feeds)
-        return replace(run, more_outputs=tuple(each.outputs for each in more))
+        more = [self._run_once(copy.deepcopy(model), feeds, job.settings) for feeds in job.more_feeds]
+        failed = next((each for each in more if each.failure), None)
+        return failed or replace(self._run_once(model, job.feeds, job.settings), more=tuple(more))
 
-    def _run_once(self, model: "onnx.ModelProto", feeds: "Tensors") -> Run:
+    def _run_once(self, model: "onnx.ModelProto", feeds: "Tensors", settings: Settings) -> Run:
         import numpy as np
 
         try:
-            outputs = self._backend.run(model, feeds)
+            outputs = self._backend.run(
+                model, feeds, **{"settings": settings} if self._takes_settings else {}
+            )
         except BuildError as error:
             return Run(failure=Failure("build_failure", str(error)))
         except (MachineError, MemoryError):

@@ -4,8 +4,11 @@ from pprint import pformat
 
 import numpy as np
 
+from bisect_trt.graph.convert import to_graph
+from bisect_trt.graph.other_inputs import inputs_to_vary
+from bisect_trt.graph.weights import WeightReader
 from bisect_trt.messages import steady_parts
-from bisect_trt.races import attempts_for
+from bisect_trt.races import AFTER_OTHER_INPUTS, attempts_for
 from bisect_trt.report import layout
 from bisect_trt.report.bindings import binding_types, output_types, spare_tolerance
 from bisect_trt.report.commands import plugin_files
@@ -24,7 +27,13 @@ _PATIENCE_SECONDS = 600
 def repro_script(result: Result, verdict: Verdict, reproducer: Reproducer) -> str:
     graph = reproducer.model.graph
     saved_types = {name: widened(array).dtype.name for name, array in reproducer.expected.items()}
+    compares = verdict in ("miscompile", "precision")
+    # Only a steady wrong result is known to show in the first execution.
+    is_plain = compares and reproducer.failures == reproducer.runs and reproducer.condition != AFTER_OTHER_INPUTS
+    runs_again = result.runtime.is_tensorrt and not is_plain
     constants = {
+        "profile": {each.input: (each.min, each.opt, each.max) for each in reproducer.profile},
+        "varied": runs_again and list(inputs_to_vary(to_graph(reproducer.model, WeightReader(None)))),
         "tolerances": {name: _pair(tolerance) for name, tolerance in reproducer.tolerances.items()},
         "spare_tolerance": _pair(spare_tolerance(result)),
         "types": {
@@ -39,7 +48,10 @@ def repro_script(result: Result, verdict: Verdict, reproducer: Reproducer) -> st
         verdict=verdict,
         module=TENSORRTS[result.backend].module if result.runtime.is_tensorrt else None,
         settings=result.settings,
-        compares=verdict in ("miscompile", "precision"),
+        compares=compares,
+        runs_again=runs_again,
+        has_fallbacks=result.backend == "tensorrt-rtx" and bool(reproducer.profile),
+        has_tactics=bool(reproducer.tactics),
         runs=not reproducer.from_builder,
         has_bf16="bfloat16"
         in [dtype.name for dtype in binding_types([*graph.input, *graph.output]).values()],

@@ -6,6 +6,7 @@ name, and scripts/check_tensorrt_api.py holds them against NVIDIA's wheels.
 
 import ctypes
 import math
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -24,7 +25,8 @@ LayerType = Enum("LayerType", "ELEMENTWISE SHAPE")
 MemoryPoolType = Enum("MemoryPoolType", "WORKSPACE")
 ProfilingVerbosity = Enum("ProfilingVerbosity", "DETAILED")
 LayerInformationFormat = Enum("LayerInformationFormat", "JSON")
-DynamicShapesKernelSpecializationStrategy = Enum("DynamicShapesKernelSpecializationStrategy", "EAGER")
+DynamicShapesKernelSpecializationStrategy = Enum("DynamicShapesKernelSpecializationStrategy", "LAZY EAGER NONE")
+TensorFormat = Enum("TensorFormat", "LINEAR CHW4")
 ExecutionContextAllocationStrategy = Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
 Status = IntEnum(
     "Status",
@@ -40,6 +42,7 @@ OK = Status.CUDA_SUCCESS
 # Set in every device address, and in no host address.
 DEVICE_BIT = 1 << 60
 STREAM = 7
+PLAN = b"ftrt plan"
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Tensor:
     type: str = "FLOAT"
     is_shape: bool = False
     on_host: bool = False
+    format: str = "LINEAR"
 
 
 @dataclass
@@ -70,8 +74,8 @@ class Machine:
     nodes: list[Node] = field(default_factory=list)
     # From the bytes of each input to the outputs that get written. By default each copies the first input.
     compute: Callable[[dict[str, bytes]], dict[str, np.ndarray]] | None = None
-    # Output shapes that follow from the inputs' shapes and shape tensors. Any other -1 depends on the data.
-    inferred_shapes: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
+    # Output shapes that follow from the inputs', or functions of those. Any other -1 depends on the data.
+    inferred_shapes: dict[str, tuple[int, ...] | Callable | None] = field(default_factory=dict)
     debug_tensors: dict[str, np.ndarray] = field(default_factory=dict)
     inspector_text: str = ""
     # By step (start, parse, build, deserialize, context, execute): the error that fails it, and a warning.
@@ -91,6 +95,12 @@ class Machine:
     threads_with_context: set[int] = field(default_factory=set)
     engines: weakref.WeakSet = field(default_factory=weakref.WeakSet)
     loaded_caches: list[bytes] = field(default_factory=list)
+    # Of the engine that was last built: for each profile, the least, best and greatest of each input.
+    profiles: list[dict[str, tuple]] = field(default_factory=list)
+    # The context that is executing: its kernels' strategy, and the scratch memory that it was given.
+    strategy: str = ""
+    scratch: np.ndarray | None = None
+    tf32_override: str | None = None
     network: object = None
     config: object = None
     model_path: str = ""
@@ -220,7 +230,7 @@ def make_tensorrt(machine, name, version):
     NetworkDefinitionCreationFlag = IntEnum(
         "NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": strongly_typed}
     )
-    BuilderFlag = Enum("BuilderFlag", "TF32 FP16 BF16 OBEY_PRECISION_CONSTRAINTS" if weak else "TF32")
+    BuilderFlag = Enum("BuilderFlag", "TF32" + " DISABLE_COMPILATION_CACHE" * (not rtx) + " FP16 BF16 OBEY_PRECISION_CONSTRAINTS" * weak)
     loggers = []
 
     def succeeds(step):
@@ -341,12 +351,13 @@ def make_tensorrt(machine, name, version):
 
     class IOptimizationProfile(Strict):
         def set_shape(self, input, min, opt, max):
-            assert min == opt == max and len(min) == len(find(input).shape)
-            self._shapes[input] = tuple(min)
+            for axis, least, best, most in zip(find(input).shape, min, opt, max, strict=True):
+                assert least <= best <= most and (axis == -1 or least == most == axis)
+            self._shapes[input] = (tuple(min), tuple(opt), tuple(max))
 
         def set_shape_input(self, input, min, opt, max):
             assert min == opt == max and find(input).is_shape and all(type(value) is int for value in min)
-            self._values[input] = min
+            self._values[input] = (min, opt, max)
 
     class ITimingCache(Strict):
         def serialize(self):
@@ -362,7 +373,7 @@ def make_tensorrt(machine, name, version):
         profiling_verbosity = _workspace = _profile = None
 
         def set_flag(self, flag):
-            assert flag is BuilderFlag.TF32 or not machine.network._strong
+            assert flag.name in ("TF32", "DISABLE_COMPILATION_CACHE") or not machine.network._strong
             self._flags.add(flag.name)
 
         def clear_flag(self, flag):
@@ -406,17 +417,19 @@ def make_tensorrt(machine, name, version):
             for tensor in machine.inputs[: network.num_inputs]:
                 assert -1 not in tensor.shape or tensor.name in config._profile._shapes
                 assert not tensor.is_shape or tensor.name in config._profile._values
-            return IHostMemory(b"plan") if succeeds("build") else None
+            machine.profiles = [config._profile._shapes | config._profile._values] if config._profile else []
+            machine.tf32_override = os.environ.get("NVIDIA_TF32_OVERRIDE")
+            return IHostMemory(PLAN) if succeeds("build") else None
 
     class Runtime(Strict):
         def __init__(self, logger):
             assert logger in loggers
 
         def deserialize_cuda_engine(self, serialized_engine):
-            assert serialized_engine == b"plan"
-            if not succeeds("deserialize"):
+            if not succeeds("deserialize") or bytes(serialized_engine) != PLAN:
                 return None
-            engine = ICudaEngine(num_io_tensors=len(machine.inputs + machine.outputs))
+            counts = len(machine.inputs + machine.outputs), len(machine.profiles) or 1
+            engine = ICudaEngine(num_io_tensors=counts[0], num_optimization_profiles=counts[1])
             machine.engines.add(engine)
             return engine
 
@@ -431,6 +444,7 @@ def make_tensorrt(machine, name, version):
 
     class IRuntimeConfig(Strict):
         _writable = ("dynamic_shapes_kernel_specialization_strategy",)
+        dynamic_shapes_kernel_specialization_strategy = DynamicShapesKernelSpecializationStrategy.LAZY
 
         def set_execution_context_allocation_strategy(self, strategy):
             assert strategy is ExecutionContextAllocationStrategy.USER_MANAGED
@@ -452,6 +466,17 @@ def make_tensorrt(machine, name, version):
 
     class ICudaEngine(Strict):
         num_io_tensors: int
+        num_optimization_profiles: int
+
+        def get_tensor_format(self, name):
+            return TensorFormat[find(name).format]
+
+        def get_tensor_profile_shape(self, name, profile_index):
+            return list(machine.profiles[profile_index].get(name, [find(name).shape] * 3))
+
+        def get_tensor_profile_values(self, name, profile_index):
+            # The bindings name these two the wrong way round.
+            return list(machine.profiles[name][profile_index])
 
         def get_tensor_name(self, index):
             return (machine.outputs + machine.inputs)[index].name
@@ -474,8 +499,9 @@ def make_tensorrt(machine, name, version):
         def create_engine_inspector(self):
             return EngineInspector()
 
-        def _create_context(self):
+        def _create_context(self, strategy=""):
             context = IExecutionContext(_engine=self, _shapes={}, _addresses={}, _allocators={})
+            context._strategy = strategy
             return context if succeeds("context") else None
 
         if rtx:
@@ -484,9 +510,9 @@ def make_tensorrt(machine, name, version):
             def create_runtime_config(self):
                 return IRuntimeConfig()
 
-            def create_execution_context(self, runtime_config):
-                assert runtime_config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
-                return self._create_context()
+            def create_execution_context(self, runtime_config=None):
+                config = runtime_config or IRuntimeConfig()
+                return self._create_context(config.dynamic_shapes_kernel_specialization_strategy.name)
 
         else:
 
@@ -494,9 +520,17 @@ def make_tensorrt(machine, name, version):
                 return self._create_context()
 
     class IExecutionContext(Strict):
+        _profile, _scratch = 0, None
+
+        def set_optimization_profile_async(self, profile_index, stream_handle):
+            assert 0 <= profile_index < len(machine.profiles) and stream_handle == STREAM
+            self._profile = profile_index
+            return True
+
         def set_input_shape(self, name, shape):
-            assert shape == machine.config._profile._shapes[name]
-            self._shapes[name] = shape
+            least, _, most = machine.profiles[self._profile][name]
+            assert all(low <= size <= high for low, size, high in zip(least, shape, most, strict=True))
+            self._shapes[name] = tuple(shape)
             return True
 
         def get_tensor_shape(self, name):
@@ -504,11 +538,13 @@ def make_tensorrt(machine, name, version):
                 assert -1 not in self._shapes.get(tensor.name, tensor.shape), "an input has no shape yet"
                 if tensor.is_shape:
                     values = np.frombuffer(self._read(tensor), np.int64).tolist()
-                    assert values == machine.config._profile._values[tensor.name]
-            shape = machine.inferred_shapes.get(name, find(name).shape)
+                    assert values == machine.profiles[self._profile][tensor.name][1]
+            shape = machine.inferred_shapes.get(name, self._shapes.get(name, find(name).shape))
+            shape = shape(self._shapes) if callable(shape) else shape
             return InvalidDims() if shape is None else shape
 
         def set_tensor_address(self, name, memory):
+            self._addresses.pop(name, None)
             assert memory and memory % 256 == 0 and memory not in self._addresses.values()
             self._addresses[name] = memory
             return True
@@ -516,7 +552,8 @@ def make_tensorrt(machine, name, version):
         if rtx:
 
             def set_device_memory(self, memory, size):
-                assert memory % 256 == 0 and len(machine.view(memory, size)) == 100
+                assert memory % 256 == 0 and size == 100
+                self._scratch = machine.view(memory, size)
 
         def set_output_allocator(self, name, output_allocator):
             assert output_allocator._initialised
@@ -552,7 +589,10 @@ def make_tensorrt(machine, name, version):
             assert {*self._addresses, *self._allocators} == {t.name for t in machine.inputs + machine.outputs}
             if not succeeds("execute"):
                 return False
-            if machine.network._unfused and self.unfused_tensors_debug_state:
+            if self._scratch is None:
+                self._scratch = np.zeros(100, np.uint8)
+            machine.strategy, machine.scratch = self._strategy, self._scratch
+            if machine.network and machine.network._unfused and self.unfused_tensors_debug_state:
                 self._report_debug_tensors()
             data = {tensor.name: self._read(tensor) for tensor in machine.inputs}
             copy = np.frombuffer(next(iter(data.values())), np.uint8)
@@ -570,6 +610,7 @@ def make_tensorrt(machine, name, version):
 
     members = [
         *(DataType, TensorIOMode, TensorLocation, LayerType, MemoryPoolType, ProfilingVerbosity),
+        TensorFormat,
         *(LayerInformationFormat, NetworkDefinitionCreationFlag, BuilderFlag, ILogger, IOutputAllocator),
         *(IDebugListener, init_libnvinfer_plugins, get_plugin_registry, IPluginRegistry, IHostMemory),
         *(ITensor, ILayer, INetworkDefinition, OnnxParser, IOptimizationProfile, IBuilderConfig, Builder),

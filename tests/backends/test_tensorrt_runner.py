@@ -85,7 +85,7 @@ def test_every_version_starts_runs_and_frees(install, machine, version):
         run = other_thread.submit(runner.run, job()).result()
     assert run.outputs["y"].tolist() == [1, 2]
     assert (run.failure, run.log) == (None, "[W] Unused Input: u")
-    assert machine.network._strong and not machine.config._flags
+    assert machine.network._strong and "TF32" not in machine.config._flags
     assert machine.model_path.endswith("model.onnx") and "weights" in machine.model_path
     assert not machine.blocks and not machine.engines
 
@@ -149,14 +149,14 @@ def test_the_builder_does_not_start(start, machine, message, error):
 
 
 def test_builder_options(start, machine):
-    start().run(job(Settings(tf32=True, optimization_level=0, workspace_mib=3)))
+    start().run(job(Settings(tf32=True, optimization_level=0, workspace_mib=3), retimed=True))
     config = machine.config
     assert (config._flags, config.builder_optimization_level, config._workspace) == ({"TF32"}, 0, 3 << 20)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_weak_typing_sets_one_flag(start, machine, precision):
-    start("10.0.1").run(job(Settings(typing="weak", weak_precision=precision)))
+    start("10.0.1").run(job(Settings(typing="weak", weak_precision=precision), retimed=True))
     assert not machine.network._strong
     assert machine.config._flags == {precision.upper()}
 
@@ -171,7 +171,7 @@ def test_weak_typing_keeps_only_float_layers_of_the_named_nodes(start, machine):
         Node("[ONNX Layer: a[0]]", [], [Tensor("scales", is_shape=True)]),
         Node("[ONNX Layer: a[0]_1]", [real], [real]),
     ]
-    start().run(job(WEAK_BF16, keep_fp32=("a[0]",)))
+    start().run(job(WEAK_BF16, keep_fp32=("a[0]",), retimed=True))
     assert machine.config._flags == {"BF16", "OBEY_PRECISION_CONSTRAINTS"}
     assert [node.precision for node in machine.nodes] == [DataType.FLOAT] * 2 + [None] * 4
     assert [node.output_types for node in machine.nodes] == [{1: DataType.FLOAT}] + [{}] * 5
@@ -284,7 +284,7 @@ def test_a_ruined_context_is_a_crash(start, machine, step, failures):
 @pytest.mark.parametrize(
     ("step", "error", "warning"),
     [
-        ("build", "No implementation", "Requested amount of GPU memory (8 bytes) could not be allocated."),
+        ("build", "Could not find any implementation for node a", "Requested amount of GPU memory (8 bytes) could not be allocated."),
         ("deserialize", "Error Code 2: OutOfMemory (Requested size was 8 bytes.)", ""),
         ("context", "Error Code 1: Cuda Runtime (out of memory)", ""),
         ("execute", "Error Code 1: Myelin (CUDA error 2 for 8-byte allocation)", ""),
@@ -317,7 +317,7 @@ def test_a_refused_gpu_is_not_a_finding(start, machine, step):
 def test_a_cache_is_used_only_on_request(start, machine, version):
     runner = start(version)
     for reuse in (True, True, False, True):
-        runner.run(job(reuse_caches=reuse))
+        runner.run(job(reuse_caches=reuse, retimed=not reuse))
     assert machine.loaded_caches == [b"", b"+", b"++"]
 
 
@@ -340,9 +340,8 @@ def test_a_large_cache_is_not_kept_for_the_next_call(start, machine, monkeypatch
     assert machine.loaded_caches == [b"", b"+", b""]
 
 
-@pytest.mark.parametrize("version", ["11.4.0.106", "1.6.1.120"])
-def test_a_slow_jobs_cache_reaches_other_workers_once(start, machine, monkeypatch, tmp_path, version):
-    one, other = start(version), start(version)
+def test_a_slow_jobs_cache_reaches_other_workers_once(start, machine, monkeypatch, tmp_path):
+    one, other = start("1.6.1.120"), start("1.6.1.120")
     shared = replace(job(), folder=str(tmp_path))
     monkeypatch.setattr(caches, "_SHARING_SECONDS", 3600)
     one.run(shared)

@@ -172,7 +172,8 @@ def test_attempts_match_the_rate(runs, failures, attempts):
         ("miscompile", None, {}, "no_engine", 2),
         ("crash", "The process was ended by SIGTERM.", {"crash_code": "SIGTERM"}, "SIGTERM", 1),
         ("crash", "The process was ended by SIGTERM.", {"crash_code": "SIGTERM"}, "SIGKILL", 2),
-        ("crash", "The process exited with status 3.", {}, "SIGKILL", 1),
+        ("crash", "The process exited with status 3.", {}, "SIGTERM", 1),
+        ("crash", "The process exited with status 3.", {}, "SIGKILL", 2),
         (
             "crash",
             "CUDA_ERROR_ILLEGAL_ADDRESS",

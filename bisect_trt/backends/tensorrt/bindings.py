@@ -68,10 +68,18 @@ class Binding:
         return (data if invalid_bool else data.view(self.dtype)).reshape(self.shape)
 
 
+def io_names(engine: Any, mode: Any) -> list[str]:
+    names = map(engine.get_tensor_name, range(engine.num_io_tensors))
+    return [name for name in names if engine.get_tensor_mode(name) == mode]
+
+
+def feed_name(name: str, feeds: Tensors) -> str:
+    """The parser renames an input that is also an output."""
+    return name if name in feeds else name.removeprefix("__")
+
+
 def feed_for(name: str, shape: tuple[int, ...], feeds: Tensors) -> Array:
-    # The parser renames an input that is also an output.
-    key = name if name in feeds else name.removeprefix("__")
-    if key not in feeds:
+    if (key := feed_name(name, feeds)) not in feeds:
         raise InputError(f"The engine needs the input '{key}', which was not given")
     feed = np.asarray(feeds[key])
     if feed.ndim != len(shape) or any(dim not in (-1, feed.shape[axis]) for axis, dim in enumerate(shape)):

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from bisect_trt.backends.protocol import Job
-from bisect_trt.backends.tensorrt.bindings import feed_for
+from bisect_trt.backends.tensorrt.bindings import feed_for, feed_name
 from bisect_trt.backends.tensorrt.caches import Caches
 from bisect_trt.backends.tensorrt.inspector import onnx_nodes
 from bisect_trt.backends.tensorrt.library import Library, import_tensorrt
 from bisect_trt.errors import BuildError, InputError, MachineError
-from bisect_trt.settings import Settings
+from bisect_trt.settings import Profile, Settings
 from bisect_trt.tensors.spec import Tensors
 
 
@@ -29,7 +29,7 @@ def build_plan(library: Library, job: Job, caches: Caches | None = None, *, has_
         raise BuildError(errors or library.log.errors() or "The model could not be parsed")
 
     config = _create_config(library, job.settings)
-    _add_profile(builder, network, config, job.feeds)
+    _add_profile(builder, network, config, job.feeds, job.settings.profile)
     if job.settings.typing == "weak" and job.keep_fp32:
         config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
         _keep_in_fp32(trt, network, set(job.keep_fp32))
@@ -40,9 +40,11 @@ def build_plan(library: Library, job: Job, caches: Caches | None = None, *, has_
     with ExitStack() as stack:
         # RTX times no tactics, and a timing cache would make its build need a GPU.
         if caches is not None and not library.is_rtx:
+            # The cache may go upstream, so it holds timings alone, and no code compiled for the user's model.
+            config.set_flag(trt.BuilderFlag.DISABLE_COMPILATION_CACHE)
             create = config.create_timing_cache
             opened = caches.open(
-                job, lambda: create(b""), lambda cache, more: cache.combine(create(more), False)
+                job, lambda: create(b""), lambda cache, more: cache.combine(create(more), False), decides=True
             )
             config.set_timing_cache(stack.enter_context(opened), False)
         return library.log.require(builder.build_serialized_network(network, config), "build the engine")
@@ -60,14 +62,13 @@ def build_error(
     try:
         build_plan(library, Job(model, folder, feeds or {}, settings or Settings()))
     except BuildError as error:
-        # With no driver, TensorRT follows each error with a complaint about that.
-        return "\n".join(line for line in str(error).splitlines() if "catchCudaError" not in line)
+        return str(error)
     return None
 
 
 @cache
 def _rtx() -> Library:
-    return Library("tensorrt-rtx", import_tensorrt("tensorrt-rtx"))
+    return Library("tensorrt-rtx", import_tensorrt("tensorrt-rtx"), has_gpu=False)
 
 
 def _create_network(library: Library, settings: Settings) -> Any:
@@ -94,8 +95,9 @@ def _create_config(library: Library, settings: Settings) -> Any:
     return config
 
 
-def _add_profile(builder: Any, network: Any, config: Any, feeds: Tensors) -> None:
-    """Pin whatever the model leaves open to what is fed."""
+def _add_profile(builder: Any, network: Any, config: Any, feeds: Tensors, ranges: Profile) -> None:
+    """Whatever the model leaves open and `ranges` leaves out is pinned to what is fed."""
+    shapes = {each.input: (each.min, each.opt, each.max) for each in ranges}
     open_inputs = [tensor for tensor in _inputs(network) if tensor.is_shape_tensor or -1 in tensor.shape]
     if not open_inputs:
         return
@@ -104,7 +106,7 @@ def _add_profile(builder: Any, network: Any, config: Any, feeds: Tensors) -> Non
         feed = feed_for(tensor.name, tuple(tensor.shape), feeds)
         try:
             if -1 in tensor.shape:
-                profile.set_shape(tensor.name, feed.shape, feed.shape, feed.shape)
+                profile.set_shape(tensor.name, *shapes.get(feed_name(tensor.name, feeds), [feed.shape] * 3))
             if tensor.is_shape_tensor:
                 values = feed.astype("int64").reshape(-1).tolist()
                 profile.set_shape_input(tensor.name, values, values, values)

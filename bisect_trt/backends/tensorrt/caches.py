@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,26 +37,48 @@ class Caches:
 
     @contextmanager
     def open(
-        self, job: Job, create: Callable[[], Any], merge: Callable[[Any, bytes], object], keep: bool = True
+        self,
+        job: Job,
+        create: Callable[[], Any],
+        merge: Callable[[Any, bytes], object],
+        *,
+        keep: bool = True,
+        decides: bool = False,
     ) -> Iterator[Any]:
-        """TensorRT's cache object, with what other workers have added. With `keep` it outlives the job."""
+        """TensorRT's cache object, with what other workers have added. With `keep` it outlives the job.
+
+        One that `decides` what is built is always passed on, so that all builds of a call choose alike.
+        """
         if job.folder != self._folder:
             small = {key: cache for key, cache in self._kept.items() if cache.size <= _MOST_BYTES_KEPT}
             self._kept, self._folder = small, job.folder
-        cache = self._kept.get(job.settings) or _Cache(create())
+        settings = replace(job.settings, profile=())
+        cache = self._kept.get(settings) or _Cache(create())
         if keep:
-            self._kept[job.settings] = cache
-        settings = hashlib.sha256(repr(job.settings).encode()).hexdigest()[:16]
-        own = Path(job.folder, f"cache-{settings}.{os.getpid()}")
+            self._kept[settings] = cache
+        own = Path(job.folder, f"{_stem(settings)}.{os.getpid()}")
         # The folder goes when the call ends, which a job that was started on a guess may outlast.
         with suppress(OSError):
             for serialized in _news(cache, own):
                 merge(cache.native, serialized)
         started = time.perf_counter()
         yield cache.native
-        if time.perf_counter() - started >= _SHARING_SECONDS + cache.size * _SHARING_SECONDS_A_BYTE:
+        if (
+            decides
+            or time.perf_counter() - started >= _SHARING_SECONDS + cache.size * _SHARING_SECONDS_A_BYTE
+        ):
             with suppress(OSError):
                 _write(cache, own)
+
+
+def newest(folder: str, settings: Settings) -> bytes | None:
+    """The cache that a worker last wrote for these settings."""
+    files = list(Path(folder).glob(f"{_stem(settings)}.*"))
+    return max(files, key=lambda path: path.stat().st_mtime_ns).read_bytes() if files else None
+
+
+def _stem(settings: Settings) -> str:
+    return f"cache-{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}"
 
 
 def _news(cache: _Cache, own: Path) -> Iterator[bytes]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bisect_trt.backends.tensorrt.installing import bindings_command, driver_cuda
 from bisect_trt.errors import GpuMemoryError, MachineError, NoGpuError
 
 
@@ -27,7 +28,8 @@ def import_driver() -> Any:
     try:
         return importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
-        raise MachineError(f"cuda-bindings is needed ({error}): pip install cuda-bindings") from error
+        kind = MachineError if driver_cuda() else NoGpuError
+        raise kind(f"cuda-bindings is needed to reach a GPU ({error}): {bindings_command()}") from error
 
 
 class Gpu:
@@ -37,6 +39,13 @@ class Gpu:
         self.driver = driver
         try:
             self._open(index)
+        except MachineError:
+            raise
+        except (RuntimeError, OSError) as error:  # The driver's library and its functions load on first use.
+            if not driver_cuda():
+                raise NoGpuError("No GPU is visible: there is no NVIDIA driver") from error
+            reason = f"cuda-bindings does not fit the driver ({error})"
+            raise MachineError(f"{reason}: {bindings_command()}") from error
         except CudaError as error:
             if str(error) in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY"):
                 raise NoGpuError(f"No GPU is visible ({error})") from None
@@ -45,10 +54,7 @@ class Gpu:
 
     def _open(self, index: int) -> None:
         driver = self.driver
-        try:
-            checked(driver.cuInit(0))
-        except (RuntimeError, OSError) as error:  # The driver's library is loaded by the first call.
-            raise NoGpuError("No GPU is visible: there is no NVIDIA driver") from error
+        checked(driver.cuInit(0))
         count = checked(driver.cuDeviceGetCount())
         if not count:
             raise NoGpuError("No GPU is visible")

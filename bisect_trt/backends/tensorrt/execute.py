@@ -1,18 +1,23 @@
-"""Running a serialised engine."""
+"""Running an engine in each of the ways that can change its results."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from bisect_trt.backends.protocol import Job, Run
-from bisect_trt.backends.tensorrt.bindings import Binding, feed_for
 from bisect_trt.backends.tensorrt.caches import Caches
+from bisect_trt.backends.tensorrt.context import Context, ExecutionError
 from bisect_trt.backends.tensorrt.cuda import CudaError, Gpu
 from bisect_trt.backends.tensorrt.inspector import engine_layers, listen_for_debug_tensors
 from bisect_trt.backends.tensorrt.library import Library
-from bisect_trt.backends.tensorrt.memory import UNWRITTEN, Memory
-from bisect_trt.races import PROBE_EXECUTIONS, VERDICT_EXECUTIONS
-from bisect_trt.tensors.spec import Tensors
+from bisect_trt.backends.tensorrt.memory import Memory
+from bisect_trt.races import AFTER_OTHER_INPUTS, FALLBACK, PROBE_EXECUTIONS, SPECIALISED, VERDICT_EXECUTIONS
+from bisect_trt.tensors.dtypes import is_float
+from bisect_trt.tensors.spec import Array, Tensors
 
 # Executions of a race may all differ, and each one that is returned has to be judged.
 _MOST_VARIANTS = 3
@@ -25,187 +30,111 @@ _SMALL_OUTPUT_BYTES = 4 << 20
 _SMALL_ENGINE_BYTES = 32 << 20
 
 
-class ExecutionError(Exception):
-    """The engine was built and did not run."""
+def run_engine(library: Library, gpu: Gpu, engine: Any, size: int, job: Job, caches: Caches | None) -> Run:
+    """`size` is that of the serialised engine."""
+    if not library.is_rtx:
+        return _run_in_new_context(library, gpu, engine, job)
+
+    def run_with(strategy: str, job: Job) -> Run:
+        with _runtime_config(library, engine, strategy, job, caches, size <= _SMALL_ENGINE_BYTES) as config:
+            return _run_in_new_context(library, gpu, engine, job, config)
+
+    if job.inspect or all(each.min == each.max for each in job.settings.profile):
+        return run_with("EAGER", job)
+    # By default a shape runs fallback kernels until its own are compiled, so users get the results of both.
+    fallback = run_with("NONE", replace(job, timed=False, varied=None))
+    specialised = run_with("EAGER", job)
+
+    def both(own: Run, other: Run) -> Run:
+        return _joined(replace(own, condition=SPECIALISED), replace(other, condition=FALLBACK, more=()))
+
+    return replace(both(specialised, fallback), more=tuple(map(both, specialised.more, fallback.more)))
 
 
-def run_plan(library: Library, gpu: Gpu, plan: Any, job: Job, caches: Caches | None) -> Run:
-    engine = library.log.require(library.runtime.deserialize_cuda_engine(plan), "deserialise the engine")
-    if library.is_rtx:
-        return _run_with_runtime_config(library, gpu, engine, job, caches, plan.nbytes <= _SMALL_ENGINE_BYTES)
-    return _run_in_new_context(library, gpu, engine, job)
-
-
-def _run_with_runtime_config(
-    library: Library, gpu: Gpu, engine: Any, job: Job, caches: Caches | None, is_small: bool
-) -> Run:
-    config = engine.create_runtime_config()
-    # By default a dynamic shape runs a fallback kernel first, and another one later.
-    eager = library.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-    config.dynamic_shapes_kernel_specialization_strategy = eager
+@contextmanager
+def _runtime_config(
+    library: Library, engine: Any, strategy: str, job: Job, caches: Caches | None, is_small: bool
+) -> Iterator[Any]:
+    trt, config = library.trt, engine.create_runtime_config()
+    strategies = trt.DynamicShapesKernelSpecializationStrategy
+    config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, strategy)
     if caches is None:
-        return _run_in_new_context(library, gpu, engine, job, config)
-    config.set_execution_context_allocation_strategy(
-        library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
-    )
+        yield config
+        return
+    config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
     with caches.open(
         job, config.create_runtime_cache, lambda cache, more: cache.deserialize(more), keep=is_small
     ) as kernels:
         config.set_runtime_cache(kernels)
-        return _run_in_new_context(library, gpu, engine, job, config)
+        yield config
 
 
 def _run_in_new_context(library: Library, gpu: Gpu, engine: Any, job: Job, *runtime_config: Any) -> Run:
     """The context ends with this call, so the engine, the config and the cache all outlive it."""
-    context = library.log.require(engine.create_execution_context(*runtime_config), "create a context")
+    native = library.log.require(engine.create_execution_context(*runtime_config), "create a context")
     with Memory(gpu) as memory:
-        listener = listen_for_debug_tensors(library, context, memory) if job.inspect else None
-        execution = _Execution(library, engine, context, memory)
+        listener = listen_for_debug_tensors(library, native, memory) if job.inspect else None
+        context = Context(library, engine, native, memory)
         if library.is_rtx and job.reuse_caches:
-            execution.supply_scratch()
-        outputs, *others = execution.run(job)
-        more = [execution.run(replace(job, feeds=feeds, reuse_caches=False))[0] for feeds in job.more_feeds]
-        layers = engine_layers(library, engine, context) if job.inspect else ()
-    return Run(
-        outputs,
-        layers=layers,
-        debug_tensors=listener.tensors if listener else {},
-        other_outputs=tuple(others),
-        more_outputs=tuple(more),
-        latency=min(execution.latencies) if job.timed else None,
-    )
-
-
-class _Execution:
-    def __init__(self, library: Library, engine: Any, context: Any, memory: Memory) -> None:
-        self.trt = library.trt
-        self.log = library.log
-        self.engine = engine
-        self.context = context
-        self.memory = memory
-        self.addresses: dict[str, int] = {}
-        self.scratch = (0, 0)
-        self.latencies: list[float] = []
-
-    def supply_scratch(self) -> None:
-        """Left to the engine, it may still hold an earlier result, which hides a read that comes early."""
-        size = self.engine.device_memory_size_v2
-        self.scratch = (self.memory.allocate([size])[0], size)
-        self.context.set_device_memory(*self.scratch)
-
-    def run(self, job: Job) -> list[Tensors]:
-        """The outputs of the first execution, and of later ones that differ."""
-        # Inputs come first, because output shapes can depend on the values of shape tensors.
-        self._bind_inputs(job.feeds)
-        outputs = [self._binding(name, self.context) for name in self._names(self.trt.TensorIOMode.OUTPUT)]
-        self._bind([output for output in outputs if -1 not in output.shape])
-        allocator = _output_allocator(self.trt, self.memory, self.addresses)
-        for output in outputs:
-            if -1 in output.shape:
-                self._require(self.context.set_output_allocator(output.name, allocator), "set an allocator")
-
-        variants: dict[int, Tensors] = {}
-        repeat = job.reuse_caches and not job.inspect
-        repeat = repeat and all(-1 not in output.shape and not output.on_host for output in outputs)
-        repeat = repeat and sum(output.nbytes for output in outputs) < _SMALL_OUTPUT_BYTES
-        effort = VERDICT_EXECUTIONS if job.thorough else PROBE_EXECUTIONS
-        for _ in effort.turns() if repeat else range(1):
-            for output in outputs if variants else ():
-                self.memory.fill(self.addresses[output.name], UNWRITTEN, output.nbytes)
-            self._execute(allocator)
-            results = self._results(outputs, allocator)
-            variants.setdefault(
-                hash(tuple(array.tobytes() for array in results.values())) if repeat else 0, results
-            )
-            if len(variants) == _MOST_VARIANTS:
-                break
+            context.supply_scratch()
+        context.feed(job.feeds)
+        outputs, *others = _distinct_results(context, job)
+        run = Run(outputs, other_outputs=tuple(others))
+        if job.inspect:
+            layers = engine_layers(library, engine, native)
+            return replace(run, layers=layers, debug_tensors=listener.tensors if listener else {})
         # The first execution loads the kernels, so it says nothing of the engine's speed.
         for _ in range(_TIMED if job.timed else 0):
-            time.sleep(0 if job.thorough and repeat else _PAUSE_SECONDS)
-            self._execute(allocator)
-        return list(variants.values())
-
-    def _execute(self, allocator: Any) -> None:
-        # Zeros are what a fresh process would find there.
-        self.memory.fill(self.scratch[0], 0, self.scratch[1])
-        self.memory.gpu.synchronize()
-        began = time.perf_counter()
-        started = self.context.execute_async_v3(self.memory.gpu.stream)
-        if allocator.error:
-            raise CudaError(allocator.error)
-        self._require(started, "run the engine")
-        self.memory.gpu.synchronize()
-        self.latencies.append(time.perf_counter() - began)
-
-    def _results(self, outputs: list[Binding], allocator: Any) -> Tensors:
-        results = {}
-        for output in outputs:
-            final = replace(output, shape=allocator.shapes.get(output.name, output.shape))
-            address = self.addresses.get(final.name, 0)
-            self._require(-1 not in final.shape and (address or not final.nbytes), f"write '{final.name}'")
-            results[final.name] = final.decode(self.memory.read(address, final.nbytes, on_host=final.on_host))
-        return results
-
-    def _bind_inputs(self, feeds: Tensors) -> None:
-        data = {}
-        for name in self._names(self.trt.TensorIOMode.INPUT):
-            declared = self._binding(name, self.engine)
-            feed = feed_for(name, declared.shape, feeds)
-            on_host = declared.on_host or self.engine.is_shape_inference_io(name)
-            if -1 in declared.shape:
-                self._require(self.context.set_input_shape(name, feed.shape), f"set the shape of '{name}'")
-            data[replace(declared, shape=feed.shape, on_host=on_host)] = declared.encode(feed)
-        self._bind(list(data))
-        for binding, encoded in data.items():
-            self.memory.write(self.addresses[binding.name], encoded, on_host=binding.on_host)
-
-    def _bind(self, bindings: list[Binding]) -> None:
-        for on_host in (False, True):
-            group = [binding for binding in bindings if binding.on_host == on_host]
-            addresses = self.memory.allocate([binding.nbytes for binding in group], on_host=on_host)
-            for binding, address in zip(group, addresses, strict=True):
-                self.addresses[binding.name] = address
-                self._require(self.context.set_tensor_address(binding.name, address), "bind a tensor")
-
-    def _names(self, mode: Any) -> list[str]:
-        names = (self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors))
-        return [name for name in names if self.engine.get_tensor_mode(name) == mode]
-
-    def _binding(self, name: str, shape_source: Any) -> Binding:
-        dims = shape_source.get_tensor_shape(name)
-        # A failed shape calculation gives a rank of -1, which len() refuses.
-        self._require(dims.__len__() >= 0, f"work out the shape of '{name}'")
-        on_host = self.engine.get_tensor_location(name) == self.trt.TensorLocation.HOST
-        return Binding(name, self.engine.get_tensor_dtype(name).name, tuple(dims), on_host)
-
-    def _require(self, succeeded: object, action: str) -> None:
-        if not succeeded:
-            raise ExecutionError(self.log.errors() or f"TensorRT could not {action}")
+            time.sleep(0 if job.thorough and len(context.latencies) > _TIMED else _PAUSE_SECONDS)
+            context.execute()
+        run = replace(run, latency=min(context.latencies) if job.timed else None)
+        run = replace(run, more=tuple(Run(context.results_for(feeds)) for feeds in job.more_feeds))
+        # Last, since nothing else can run if the other inputs ruin the process.
+        if job.varied is not None and _survives_other_inputs(context, job.feeds, job.varied):
+            return _joined(run, Run(context.results_for(job.feeds), condition=AFTER_OTHER_INPUTS))
+        return run
 
 
-def _output_allocator(trt: Any, memory: Memory, addresses: dict[str, int]) -> Any:
-    """Serves the outputs whose shapes depend on the data."""
+def _distinct_results(context: Context, job: Job) -> list[Tensors]:
+    """The outputs of the first execution, and of later ones that differ."""
+    variants: list[Tensors] = []
+    for _ in (VERDICT_EXECUTIONS if job.thorough else PROBE_EXECUTIONS).turns():
+        context.clear_scratch()
+        results = context.results()
+        if not any(_are_same(results, known) for known in variants):
+            variants.append(results)
+        is_small = sum(array.nbytes for array in results.values()) < _SMALL_OUTPUT_BYTES
+        if len(variants) == _MOST_VARIANTS or job.inspect or not (job.reuse_caches and is_small):
+            break
+    return variants
 
-    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.shapes: dict[str, tuple[int, ...]] = {}
-            self.error = ""
 
-        def reallocate_output(self, name: str, current: int, size: int, alignment: int) -> int:
-            try:
-                addresses[name] = memory.allocate([size], alignment=alignment)[0]
-            except CudaError as error:  # TensorRT swallows what is raised here.
-                self.error = str(error)
-                return 0
-            return addresses[name]
+def _survives_other_inputs(context: Context, feeds: Tensors, varied: tuple[str, ...]) -> bool:
+    """They are our own and have no reference, so a failure on them is not held against the engine."""
+    try:
+        context.feed(feeds | {name: _other_values(feeds[name]) for name in varied})
+        context.execute()
+    except (CudaError, ExecutionError):
+        return False
+    return True
 
-        def reallocate_output_async(
-            self, name: str, current: int, size: int, alignment: int, stream: int
-        ) -> int:
-            return self.reallocate_output(name, current, size, alignment)
 
-        def notify_shape(self, name: str, shape: Any) -> None:
-            self.shapes[name] = tuple(shape)
+@np.errstate(all="ignore")
+def _other_values(array: Array) -> Array:
+    moved = np.roll(array, 1)
+    return np.where(np.isfinite(moved + moved), moved + moved, moved) if is_float(moved.dtype) else moved
 
-    return Allocator()
+
+def _joined(run: Run, other: Run) -> Run:
+    """With the same engine's results under another condition, unless they add nothing."""
+    known = [each.outputs for each in run.executions]
+    if all(any(_are_same(each.outputs, outputs) for outputs in known) for each in other.executions):
+        return run
+    return replace(run, otherwise=(*run.otherwise, other))
+
+
+def _are_same(one: Tensors, other: Tensors) -> bool:
+    return all(
+        array.shape == other[name].shape and array.tobytes() == other[name].tobytes()
+        for name, array in one.items()
+    )

@@ -1,20 +1,23 @@
-"""Finding and loading TensorRT, its plugins and its logger."""
+"""Loading TensorRT, its plugins and its logger."""
 
 import ctypes
 import importlib
-import importlib.util
+import re
 from pathlib import Path
 from typing import Any
 
 from bisect_trt.errors import BuildError, MachineError
 from bisect_trt.settings import TENSORRTS, Runtime
 
-
-def installed() -> list[str]:
-    """The backends whose module is there, the preferred one first. Imports nothing."""
-    specs = {name: importlib.util.find_spec(product.module) for name, product in TENSORRTS.items()}
-    # A mere folder called tensorrt is found too, as a namespace package with no origin.
-    return [name for name, spec in specs.items() if spec and spec.origin]
+OUT_OF_MEMORY = re.compile(
+    r"out[ _]?of[ _]?memory|cuda ?error:? 2\b|cudaErrorMemoryAllocation|bytes\) could not be allocated"
+    r"|insufficient memory|memory is insufficient|std::bad_alloc",
+    re.IGNORECASE,
+)
+# Healthy builds say these too, and go on with another tactic.
+_TACTIC_TOO_LARGE = re.compile(
+    r"Skipping tactic.*insuff?icient (memory|workspace)|insufficient to use tactic"
+)
 
 
 def supports_weak_typing(runtime: Runtime) -> bool:
@@ -34,17 +37,29 @@ def import_tensorrt(name: str) -> Any:
 class Log:
     """Warnings and errors. TensorRT says why a call failed here and nowhere else."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_gpu: bool = True) -> None:
+        self._has_gpu = has_gpu
         self._lines: list[str] = []
         self._errors: list[str] = []
+        # The allocations that failed, whether or not the step then did.
+        self.denied_memory: list[str] = []
 
     def add(self, message: str, *, is_error: bool = False) -> None:
+        # With no driver, TensorRT follows each error with a complaint about that.
+        if "catchCudaError" in message and not self._has_gpu:
+            return
         self._lines.append(f"[{'E' if is_error else 'W'}] {message.strip()}")
+        if _TACTIC_TOO_LARGE.search(message):
+            self._errors = [error for error in self._errors if not OUT_OF_MEMORY.search(error)]
+            return
+        if OUT_OF_MEMORY.search(message):
+            self.denied_memory.append(message.strip())
         if is_error:
             self._errors.append(message.strip())
 
     def clear(self) -> None:
         self._lines.clear()
+        self.denied_memory.clear()
         self._errors.clear()
 
     def errors(self) -> str:
@@ -65,10 +80,10 @@ class Log:
 class Library:
     """The module and the objects that a process needs only one of."""
 
-    def __init__(self, name: str, trt: Any, plugins: tuple[str, ...] = ()) -> None:
-        self.trt = trt
+    def __init__(self, name: str, trt: Any, plugins: tuple[str, ...] = (), *, has_gpu: bool = True) -> None:
+        self.name, self.trt = name, trt
         self.is_rtx = name == "tensorrt-rtx"
-        self.log = Log()
+        self.log = Log(has_gpu)
         self.logger = _logger(trt, self.log)
         try:
             trt.init_libnvinfer_plugins(self.logger, "")

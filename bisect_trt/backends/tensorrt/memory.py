@@ -49,8 +49,10 @@ class Memory:
             self.gpu.synchronize()
         return [_round_up(start, step) + offset for offset in offsets]
 
-    def fill(self, address: int, byte: int, size: int) -> None:
-        if size:
+    def fill(self, address: int, byte: int, size: int, *, on_host: bool = False) -> None:
+        if on_host:
+            ctypes.memset(address, byte, size)
+        elif size:
             checked(self.gpu.driver.cuMemsetD8(address, byte, size))
 
     def write(self, address: int, data: Array, *, on_host: bool) -> None:
