@@ -246,7 +246,9 @@ class Engine:
             if self.fallback:
                 raise MachineError(f"The engine {path} cannot be run, since {self.fallback}.")
             raise InputError(f"The engine {path} needs TensorRT as the backend.")
-        job = Job(b"", self._weights.folder, {}, Settings(), thorough=True, varied=(), saved=str(path.absolute()))
+        job = Job(
+            b"", self._weights.folder, {}, Settings(), thorough=True, varied=(), saved=str(path.absolute())
+        )
         size = path.stat().st_size if path.is_file() else 0
         return job, self._options.timeout or _LOADING_SECONDS + size * _SECONDS_A_BYTE
 

@@ -25,7 +25,9 @@ LayerType = Enum("LayerType", "ELEMENTWISE SHAPE")
 MemoryPoolType = Enum("MemoryPoolType", "WORKSPACE")
 ProfilingVerbosity = Enum("ProfilingVerbosity", "DETAILED")
 LayerInformationFormat = Enum("LayerInformationFormat", "JSON")
-DynamicShapesKernelSpecializationStrategy = Enum("DynamicShapesKernelSpecializationStrategy", "LAZY EAGER NONE")
+DynamicShapesKernelSpecializationStrategy = Enum(
+    "DynamicShapesKernelSpecializationStrategy", "LAZY EAGER NONE"
+)
 TensorFormat = Enum("TensorFormat", "LINEAR CHW4")
 ExecutionContextAllocationStrategy = Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
 Status = IntEnum(
@@ -180,7 +182,8 @@ class Driver:
         return machine.status, address
 
     def cuMemFree(self, address):
-        del self._in_context().blocks[address]
+        self.cuCtxSynchronize()
+        del self._machine.blocks[address]
         return (self._machine.status,)
 
     def cuMemsetD8(self, address, value, size):
@@ -230,7 +233,10 @@ def make_tensorrt(machine, name, version):
     NetworkDefinitionCreationFlag = IntEnum(
         "NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": strongly_typed}
     )
-    BuilderFlag = Enum("BuilderFlag", "TF32" + " DISABLE_COMPILATION_CACHE" * (not rtx) + " FP16 BF16 OBEY_PRECISION_CONSTRAINTS" * weak)
+    BuilderFlag = Enum(
+        "BuilderFlag",
+        "TF32" + " DISABLE_COMPILATION_CACHE" * (not rtx) + " FP16 BF16 OBEY_PRECISION_CONSTRAINTS" * weak,
+    )
     loggers = []
 
     def succeeds(step):

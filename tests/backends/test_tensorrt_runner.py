@@ -284,7 +284,11 @@ def test_a_ruined_context_is_a_crash(start, machine, step, failures):
 @pytest.mark.parametrize(
     ("step", "error", "warning"),
     [
-        ("build", "Could not find any implementation for node a", "Requested amount of GPU memory (8 bytes) could not be allocated."),
+        (
+            "build",
+            "Could not find any implementation for node a",
+            "Requested amount of GPU memory (8 bytes) could not be allocated.",
+        ),
         ("deserialize", "Error Code 2: OutOfMemory (Requested size was 8 bytes.)", ""),
         ("context", "Error Code 1: Cuda Runtime (out of memory)", ""),
         ("execute", "Error Code 1: Myelin (CUDA error 2 for 8-byte allocation)", ""),
