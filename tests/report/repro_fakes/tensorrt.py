@@ -103,9 +103,8 @@ def _go_wrong(y):
         case float() | int():
             y[0] = SPEC.fault
         case "second_time":
-            marker = Path(SPEC.folder, "ran")
-            y[0] *= not marker.exists()
-            marker.touch()
+            Path(SPEC.folder, f"ran-{os.getpid()}").touch()
+            y[0] *= len(list(Path(SPEC.folder).glob("ran-*"))) == 1
         case "SIGKILL" | "SIGTERM":
             signal.raise_signal(signal.Signals[SPEC.fault])
         case "illegal_address":
