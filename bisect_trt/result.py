@@ -124,8 +124,24 @@ class Reproducer:
     from_builder: bool = False
     crash_code: str | None = None
     timeout: int | None = None
+    # Where only some executions of one engine show the fault, which: "with fallback kernels", for one.
+    condition: str = ""
+    # TensorRT's timing cache, where the fault needs the tactics in it.
+    tactics: bytes | None = field(default=None, repr=False)
     # Of its own inputs, where the fault needs axes that stay dynamic.
     profile: Profile = ()
+
+
+@dataclass(frozen=True)
+class OtherRun:
+    """What repro.py gave in another environment."""
+
+    python: str
+    # As in "TensorRT for RTX 1.4.0.76". Empty where none was loaded.
+    runtime: str
+    # None where it neither passed nor showed the fault, for the reason given.
+    fails: bool | None
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -168,6 +184,8 @@ class Finding:
     sites: tuple[dict[str, str], ...] = field(default=(), repr=False)
     # What to change in the code around the engine. An `integration` finding has this, and no node.
     fix: str = ""
+    # One for each of `also_python`.
+    other_runs: tuple[OtherRun, ...] = ()
 
     @property
     def headline(self) -> str:
@@ -215,6 +233,10 @@ class Cure:
     latencies: Latencies | None = None
     # Another profile than the one that was tested. An empty one pins every axis.
     profile: Profile | None = None
+    # Patterns of the node names that AutoCast must exclude. Empty where AutoCast cannot give this cure.
+    autocast: tuple[str, ...] = ()
+    # Of the inputs that it ran with.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class ZeroSlices(Planted):
 
 class Crashes(Planted):
     def strike(self, graph, feeds, victims):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 class Hangs(Planted):

@@ -13,7 +13,7 @@ from bisect_trt.case.case import Case
 from bisect_trt.compare import distance
 from bisect_trt.graph.cut import ancestors, parents, rings, sinks, strictly_downstream
 from bisect_trt.grouping import grouped
-from bisect_trt.judge.judge import Deviation, judge
+from bisect_trt.judge.judge import Deviation, judge, judge_run
 from bisect_trt.judge.observation import MarkedRun
 from bisect_trt.judge.replay import groups, with_operands
 from bisect_trt.parallel import in_background, in_parallel
@@ -39,6 +39,8 @@ def run_marked(case: Case, state: RunState, unmarked: Future[Run]) -> MarkedRun:
     def look(tensors: list[str], among: set[str], splits: int, marked: Case, running: Future[Run]) -> None:
         run = running.result()
         if not run.failure:
+            # The fault may be in one kind of kernel only, or show only after other inputs.
+            run = judge_run(marked, run)[0] if run.otherwise else run
             judge_marked(found, marked, run.outputs, tensors, state)
         elif unmarked.result().failure or not splits:
             found.unseen += tensors

@@ -50,6 +50,8 @@ def observe(sample: int, case: Case, samples: SampleSet, state: RunState) -> lis
             return on_the_emulator(variant)
         return _on_the_engine(variant, partial(on_the_emulator, variant), state)
 
+    if refusal := engine.refusal(case.as_given.build):
+        return [on_the_emulator(case.as_given).with_run(refusal, [])]
     # An engine may fail on the random nodes themselves.
     if case.whole and engine.can.miscompile and engine.run(case.whole.build).failure:
         return [observed(case.whole)]

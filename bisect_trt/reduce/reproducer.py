@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from bisect_trt.backends.engine import Build
+from bisect_trt.backends.protocol import Run
 from bisect_trt.case.case import Case
 from bisect_trt.case.emulated import emulated_outputs
 from bisect_trt.case.tolerance import tolerance_for
@@ -16,11 +18,13 @@ from bisect_trt.graph.bare import bare
 from bisect_trt.graph.export import to_model, to_skeleton
 from bisect_trt.graph.model import LOW_TYPES
 from bisect_trt.judge.allowance import MARGIN
+from bisect_trt.judge.executions import evidence_in
 from bisect_trt.judge.faults import Evidence
 from bisect_trt.judge.judge import Deviation
 from bisect_trt.messages import without_names
 from bisect_trt.reduce.experiments import Experiments
 from bisect_trt.reduce.search import Search
+from bisect_trt.reduce.tactics import needed_tactics
 from bisect_trt.reduce.verify import Verification
 from bisect_trt.result import Reproducer, Tolerance
 from bisect_trt.tensors.dtypes import is_float
@@ -63,6 +67,9 @@ class AnonymizedBuild:
 
     def trial(self, search: Search, fresh: bool) -> Evidence | None:
         run = search.state.engine.run(self.build, fresh=fresh, impatient=not fresh)
+        return evidence_in(run, partial(self._evidence, search))
+
+    def _evidence(self, search: Search, run: Run) -> Evidence | None:
         outputs = {name: run.outputs[self.tensor(name)] for name in self.case.graph.outputs if run.outputs}
         failure = run.failure and replace(run.failure, message=self._in_users_names(run.failure.message))
         evidence = search.fault.evidence(self.case, replace(run, outputs=outputs, failure=failure))
@@ -126,6 +133,8 @@ def make_reproducer(
         from_builder=bool(failure and failure.is_from_builder),
         crash_code=failure.code if failure else None,
         timeout=failure.timeout if failure else None,
+        condition=evidence.run.condition,
+        tactics=needed_tactics(search, public),
         profile=public.build.settings.profile,
     )
 

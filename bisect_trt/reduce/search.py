@@ -13,6 +13,7 @@ from bisect_trt.case.case import Case
 from bisect_trt.ddmin import sweep
 from bisect_trt.graph.export import to_skeleton
 from bisect_trt.graph.model import Graph
+from bisect_trt.judge.executions import evidence_in
 from bisect_trt.judge.faults import Evidence, Fault
 from bisect_trt.parallel import first
 from bisect_trt.result import Shrink
@@ -61,9 +62,7 @@ class Search:
     def trial(self, case: Case, fresh: bool = False) -> Evidence | None:
         execute = self.fault.needs_execution
         run = self.state.engine.run(case.build, fresh=fresh, execute=execute, impatient=not fresh)
-        shown = [self.fault.evidence(case, execution) for execution in run.executions]
-        evidence = next(filter(None, shown), None)
-        return evidence and replace(evidence, is_race=not all(shown))
+        return evidence_in(run, partial(self.fault.evidence, case))
 
     def adopt_first[Item](
         self, label: str, items: Iterable[Item], make: Callable[[Item], Case | None], synthetic: bool = False

@@ -100,6 +100,8 @@ def load_result(folder: Path) -> Result:
     for place, plain in places.items():
         with _reading(place / layout.MODEL_FILE) as path:
             plain["model"] = read_model(path)
+        with _reading(place / layout.TACTICS_FILE) as path:
+            plain["tactics"] = path.read_bytes() if path.exists() else None
         for field, name in ("inputs", layout.INPUTS_FILE), ("expected", layout.EXPECTED_FILE):
             plain[field] = _read_tensors(place / name, plain.get(field))
     if record.get("cure"):

@@ -19,6 +19,7 @@ EXPECTED_FILE = "expected.json"
 SCRIPT_FILE = "repro.py"
 ISSUE_FILE = "issue.md"
 ZIP_FILE = "reproducer.zip"
+TACTICS_FILE = "timing.cache"
 
 # Follows a model's file name, for the weights of one that is over 2 GB.
 WEIGHTS_SUFFIX = ".data"
@@ -40,6 +41,7 @@ _FINDING_FILES = {
     SCRIPT_FILE,
     ISSUE_FILE,
     ZIP_FILE,
+    TACTICS_FILE,
 }
 _RAW_FILE = re.compile(r"(input|expected)_\d+\.bin")
 _SUBFOLDER = re.compile(r"private|finding-\d+(/private)?")

@@ -13,7 +13,7 @@ from bisect_trt.tensors.spec import Array
 
 Record = dict[str, Any]
 
-_BINARY_FIELDS = ("model", "inputs", "tensors")
+_BINARY_FIELDS = ("model", "inputs", "tensors", "tactics")
 
 
 def result_json(result: Result) -> str:

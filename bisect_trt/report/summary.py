@@ -85,7 +85,9 @@ def shown_mismatch(finding: Finding) -> Mismatch | None:
 
 
 def _limits_of_run(result: Result) -> Iterator[Fact]:
-    if result.fallback:
+    if result.fallback and result.runtime.is_tensorrt:
+        yield Fact("No GPU", "TensorRT only built. Every number is the emulator's.", warning=True)
+    elif result.fallback:
         yield Fact("Emulator", sentence(f"Used because {result.fallback}"), warning=True)
     if result.stopped:
         yield Fact("Stopped", "The run was stopped early. This is what it had found so far.", warning=True)
@@ -222,7 +224,7 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
     elif cure.profile is not None:
         changes.append("pin the dynamic axes, with one engine for each shape")
     change = " and ".join(changes)
-    where = " on the emulator" if result.backend == "emulator" else ""
+    where = " on the emulator" if result.backend == "emulator" or result.fallback else ""
     proof = f"With that, the whole model ran{where} with a relative error of {number(cure.error, 2)}."
     yield Fact(
         "Cure",

@@ -59,7 +59,8 @@ def where(result: Result) -> str:
         return "(emulator only: TensorRT was not run)"
     if result.backend == "observed":
         return "(saved tensors: no engine was run)"
-    return f"on {RUNTIMES.get(result.backend, result.backend)} {result.runtime.version}".strip()
+    engine = f"on {RUNTIMES.get(result.backend, result.backend)} {result.runtime.version}".strip()
+    return f"{engine} (no GPU: built, not run)" if result.fallback else engine
 
 
 def headline(result: Result) -> str:
@@ -107,6 +108,8 @@ def qualifiers(result: Result, finding: Finding) -> Iterator[str]:
 def visibility(result: Result, finding: Finding) -> str:
     if finding.harmless:
         return "Only with tensors marked as outputs. The engine as you build it is shown not to have it."
+    if finding.reproducer and finding.reproducer.condition and not finding.intermittent:
+        return f"Only {finding.reproducer.condition}. The engine's other executions are right."
     return (_SEEN_IN_SAVED if result.backend == "observed" else _SEEN).get(finding.seen, "")
 
 

@@ -33,8 +33,8 @@ def test_a_build_failure_does_not_slide_to_another_error():
 def test_a_crash_is_reduced():
     finding = only_finding(Crashes("n3", needs=["n4"]), length=6)
     assert (finding.verdict, finding.nodes, finding.verified) == ("crash", ("n3", "n4"), True)
-    assert "SIGKILL" in finding.reproducer.message
-    assert finding.reproducer.crash_code == "SIGKILL"
+    assert "SIGTERM" in finding.reproducer.message
+    assert finding.reproducer.crash_code == "SIGTERM"
 
 
 def test_a_hang_is_reduced():
