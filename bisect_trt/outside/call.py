@@ -45,6 +45,10 @@ class Call:
         """The saved outputs that rounding does not explain."""
         return {each.tensor: each for each in judge(self.case, self.outputs).deviations}
 
+    @property
+    def is_precision_unknown(self) -> bool:
+        return self.workload.options.precision is None and self.case.target.format is FP32
+
     def reference(self, feeds: Tensors) -> Tensors:
         """The fp32 outputs of other feeds of the same shapes. Raises ReferenceFailure."""
         graph, feeds = self._with_empty_rows(self.case.graph, feeds)

@@ -1,16 +1,20 @@
 """Judges a saved engine by the outputs that it gives."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bisect_trt.backends.protocol import Failure, Run
 from bisect_trt.case.prepare import Workload
 from bisect_trt.case.profile import POINTS, shapes_at
-from bisect_trt.case.ranges import given_shapes
+from bisect_trt.case.ranges import at_points, given_profile, given_shapes
 from bisect_trt.case.samples import SampleSet
 from bisect_trt.errors import InputError
+from bisect_trt.options import Options
+from bisect_trt.outside.call import Call
 from bisect_trt.outside.guess import in_its_precision
+from bisect_trt.outside.saved import noting
+from bisect_trt.report.wording import ranges
 from bisect_trt.result import Finding, Result
 from bisect_trt.settings import Precision, Profile, Runtime
 from bisect_trt.state import RunState
@@ -24,15 +28,47 @@ from bisect_trt.text import few_names
 _CHUNK_BYTES = 256 << 20
 
 
-def judge_engine(workload: Workload, state: RunState) -> tuple[Workload, Result, list[str]]:
-    """The workload has the engine's outputs and how it was built. The notes say what of that is a guess."""
-    path, spool = Path(workload.options.engine or ""), Spool()
-    outputs: list[Callable[[], Tensors]] = []
-    workload = _with_shapes(workload, state.engine.saved_profile(path))
-    samples = SampleSet(workload, False)
+@dataclass(frozen=True)
+class Judged:
+    # With the engine's outputs, and the options that it seems to have been built with.
+    workload: Workload
+    result: Result
+    # They hold for a rebuild too.
+    notes: list[str] = field(default_factory=list)
+
+
+def judge_engine(workload: Workload, state: RunState, then: Callable[[Workload, Result], Result]) -> Result:
+    """On the user's samples, and at the ends of its range. `then` looks further into what was found."""
+    path = Path(workload.options.engine or "")
+    built_for = _with_shapes(workload, state.engine.saved_profile(path))
+    if not any(given_shapes(workload.options)):
+        workload = replace(workload, options=built_for)
+    if workload.inputs_made_up:
+        shapes = {**built_for.opt_shapes, **workload.options.opt_shapes, **workload.options.shapes}
+        workload = replace(workload, samples=[make_up_feeds(workload.model.specs, shapes)])
+    own = _judged(path, replace(workload, profile=()), state)
+    ends, notes = (None, []) if own.result.faults else _at_the_ends(path, own.workload, built_for, state)
+    # A metric holds for the user's samples together, and says nothing of one that was resized.
+    if ends and ends.result.faults and not (workload.metrics and ends.result.verdict == "precision"):
+        result = _of_first_sample(then(ends.workload, ends.result), ends.workload, own.result.samples)
+        return noting(result, *(ends.notes or own.notes), *notes)
+    return noting(then(own.workload, own.result), *own.notes, *notes)
+
+
+def _with_shapes(workload: Workload, profile: Profile) -> Options:
+    """The engine's own, for each input whose shape the model leaves open."""
+    specs = workload.model.specs
+    dynamic = {spec.name for spec in specs if spec.shape is None or not all(map(is_fixed, spec.shape))}
+    profile = tuple(each for each in profile if each.input in dynamic)
+    least, best, most = (shapes_at(profile, point) for point in POINTS)
+    return replace(workload.options, min_shapes=least, opt_shapes=best, max_shapes=most)
+
+
+def _judged(path: Path, workload: Workload, state: RunState) -> Judged:
+    spool, samples, outputs = Spool(), SampleSet(workload, False), list[Callable[[], Tensors]]()
     for index, run in enumerate(_runs(path, samples, state)):
         if run.failure:
-            return workload, replace(_failed(samples, index, run.failure), saved_engine=path.name), []
+            return Judged(workload, replace(_failed(samples, index, run.failure), saved_engine=path.name))
         if run.outputs.keys().isdisjoint(workload.model.graph.outputs):
             raise InputError(
                 f"The engine is of another model: it returns {few_names(list(run.outputs))}, and the model "
@@ -40,7 +76,37 @@ def judge_engine(workload: Workload, state: RunState) -> tuple[Workload, Result,
             )
         outputs.append(spool.keep(_worst_outputs(run, samples, index)))
     workload, result, notes = in_its_precision(replace(workload, observed=LazySamples(outputs)), state)
-    return workload, replace(result, saved_engine=path.name), notes
+    return Judged(workload, replace(result, saved_engine=path.name), notes)
+
+
+def _at_the_ends(
+    path: Path, workload: Workload, built_for: Options, state: RunState
+) -> tuple[Judged | None, list[str]]:
+    """The first sample, resized to each point of the engine's profile. The notes say what was tested."""
+    specs, feeds = workload.model.specs, workload.samples[0]
+    try:
+        profile = given_profile(built_for, specs, feeds)
+        if not profile or not (points := at_points(Call(workload, 0).case, specs, feeds, profile)):
+            return None, []
+        resized = replace(workload, samples=[each for each in points if each], observed=[])
+        ends = _judged(path, resized, state) if resized.samples else None
+    except InputError as error:
+        return None, [f"The engine was not run at the ends of its range. {error}"]
+    if None in points:
+        lack = "onnxruntime cannot run the inputs when they are resized to every point of it"
+        return ends, [f"Not all of {ranges(profile)} was tested: {lack}. Give samples of those shapes."]
+    return ends, [f"The engine was also run at the ends of its range: {ranges(profile)}."]
+
+
+def _of_first_sample(result: Result, resized: Workload, count: int) -> Result:
+    def named(finding: Finding) -> Finding:
+        feeds = resized.samples[finding.sample]
+        shapes = {name: feeds[name].shape for name in resized.options.opt_shapes}
+        return replace(finding, sample=0, shapes=finding.shapes or shapes)
+
+    outputs = tuple(replace(row, worst_sample=0) for row in result.outputs)
+    findings = tuple(map(named, result.findings))
+    return replace(result, findings=findings, outputs=outputs, samples=count, sample=0)
 
 
 def _runs(path: Path, samples: SampleSet, state: RunState) -> Iterator[Run]:
@@ -64,21 +130,6 @@ def _worst_outputs(run: Run, samples: SampleSet, index: int) -> Tensors:
         name: max((each.outputs[name] for each in run.executions), key=lambda a: criterion.size(name, a))
         for name in run.outputs.keys() & criterion.expected.keys()
     }
-
-
-def _with_shapes(workload: Workload, profile: Profile) -> Workload:
-    """So that made-up inputs and a rebuild have the engine's own shapes, unless the user gave others."""
-    options, specs = workload.options, workload.model.specs
-    if any(given_shapes(options)):
-        return workload
-    dynamic = {spec.name for spec in specs if spec.shape is None or not all(map(is_fixed, spec.shape))}
-    least, best, most = (
-        shapes_at(tuple(each for each in profile if each.input in dynamic), at) for at in POINTS
-    )
-    workload = replace(workload, options=replace(options, min_shapes=least, opt_shapes=best, max_shapes=most))
-    if workload.inputs_made_up:
-        return replace(workload, samples=[make_up_feeds(specs, {**best, **options.shapes})])
-    return workload
 
 
 def _failed(samples: SampleSet, index: int, failure: Failure) -> Result:

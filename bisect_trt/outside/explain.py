@@ -66,15 +66,15 @@ def _evidence(mistake: Mistake, call: Call, tried: set[Hashable]) -> float | Non
     tried.add(key)
     # A new buffer most often holds zeros.
     feeds = call.case.feeds | {name: known_or(array, 0) for name, array in fed.items()}
+    # A user who names no precision most often has an fp16 engine, and no mistake is as small as its rounding.
+    precision = mistake.precision or ("fp16" if call.is_precision_unknown else None)
     try:
         predicted = call.reference(feeds) if fed else call.case.expected
         for outputs in _readings(call, fed, predicted, call.outputs | returned):
             if any(array.shape != predicted[name].shape for name, array in outputs.items()):
                 return None
             filled = {name: known_or(array, predicted[name]) for name, array in outputs.items()}
-            if _is_near(call, filled, predicted) and call.is_rounding(
-                feeds, call.saved | filled, mistake.precision
-            ):
+            if _is_near(call, filled, predicted) and call.is_rounding(feeds, call.saved | filled, precision):
                 return sum(_bits(call, name, outputs[name], predicted[name]) for name in call.wrong)
     except ReferenceFailure:
         pass

@@ -7,7 +7,7 @@ import numpy as np
 
 from bisect_trt.case.prepare import Workload
 from bisect_trt.errors import InputError
-from bisect_trt.graph.formats import FP32, format_named
+from bisect_trt.graph.formats import format_named
 from bisect_trt.outside.call import Call
 from bisect_trt.outside.memory import holds
 from bisect_trt.outside.saved import judge_outputs
@@ -25,7 +25,7 @@ _FEWEST_VALUES = 4
 
 def in_its_precision(workload: Workload, state: RunState) -> tuple[Workload, Result, list[str]]:
     """An engine's file does not say how it was built. Unless the user does, its outputs have to."""
-    if not _is_unknown(first := Call(workload, 0)):
+    if not (first := Call(workload, 0)).is_precision_unknown:
         return workload, judge_outputs(workload, state), []
     precision = shown = next((each for each in _COARSER[1:] if _is_stored_in(each, first)), None)
     while True:
@@ -54,13 +54,9 @@ def in_its_precision(workload: Workload, state: RunState) -> tuple[Workload, Res
 
 def precision_hints(call: Call) -> list[str]:
     """For wrong outputs that were saved with no word of the precision."""
-    if not _is_unknown(call) or not (precision := _finest_that_fits(call)):
+    if not call.is_precision_unknown or not (precision := _finest_that_fits(call)):
         return []
     return [f"{_UNSAID}, but rounding in {precision} explains this. If you built in it, add --{precision}."]
-
-
-def _is_unknown(call: Call) -> bool:
-    return call.workload.options.precision is None and call.case.target.format is FP32
 
 
 def _is_stored_in(precision: Precision, call: Call) -> bool:

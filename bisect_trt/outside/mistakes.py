@@ -34,6 +34,8 @@ _INT32, _INT64, _FLOAT32, _FLOAT64, _UINT8 = map(np.dtype, ("i4", "i8", "f4", "f
 _PRECISIONS: dict[DType, Precision] = {FP16.numpy: "fp16", BF16.numpy: "bf16"}
 # Among more inputs of one shape than this, as in a key-value cache, only neighbours are swapped.
 _MOST_IN_ALL_PAIRS = 4
+# An engine may fuse so many into one layer, whose fault then looks like a buffer that was not written.
+_FEW_NODES = 4
 _FIXES: dict[Cause, str] = {
     "layout": "Engines read and write memory in the plain order of the model's axes. Transpose to or from "
     "that order, and copy only contiguous arrays, as from np.ascontiguousarray or tensor.contiguous().",
@@ -96,9 +98,8 @@ def _of_outputs(call: Call) -> Iterator[Mistake]:
 
         return Mistake(cause, names, template, returned=returned)
 
-    last_nodes = (likeliest(case, ancestors(case.graph, [name])[::-1]) for name in names)
     blank = undone_by("unwritten_buffer", "The buffer of {} was never written: it holds only zeros.", _blank)
-    yield replace(blank, is_evident=any(_fills_zeros(case, node, node.reads) for node in last_nodes))
+    yield replace(blank, is_evident=any(_is_never_zeros(case, name) for name in names))
     template = "Only the first item of the batch was copied out of {}. The rest is zeros."
     yield replace(undone_by("first_item_only", template, _first_item_and_zeros), is_evident=True)
     if len(names) > 1:
@@ -280,6 +281,15 @@ def _blank(array: Array) -> Array | None:
 
 def _first_item_and_zeros(array: Array) -> Array | None:
     return memory.first_item(array) if array.ndim and array[:1].any() and not array[1:].any() else None
+
+
+def _is_never_zeros(case: Case, output: str) -> bool:
+    """Whether the output would not be zeros if any of its many nodes but the last gave zeros."""
+    nodes = ancestors(case.graph, [output])
+    if len(nodes) <= _FEW_NODES:
+        return False
+    last = likeliest(case, nodes[::-1])
+    return _fills_zeros(case, last, last.reads)
 
 
 def _fills_zeros(case: Case, node: Node, operands: Sequence[str]) -> bool:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bisect_trt.backends.pool import Pool
@@ -31,20 +32,24 @@ def run_outside(model: Any, inputs: Any, options: Options, workers: Pool | None,
 
 def _steps(workload: Workload, state: RunState) -> Result:
     state.progress.begin("run")
-    if state.options.engine is None:
-        result, guesses = judge_outputs(workload, state), list[str]()
+    if state.options.engine is not None:
+        # Our own code runs it, so no mistake is sought.
+        result = judge_engine(workload, state, partial(_beside_our_build, state))
     else:
-        workload, result, guesses = judge_engine(workload, state)
-    with suppress(Stopped):
-        # A saved engine is run by our own code.
-        if result.faults and state.options.engine is None:
+        result = judge_outputs(workload, state)
+        with suppress(Stopped):
             result = _explained(result, workload, state)
-        if result.faults and result.verdict != "integration":
-            result = rebuilt(result, workload, state)
+        result = _beside_our_build(state, workload, result)
     state.progress.begin("done")
     seconds = {step: round(seconds, 3) for step, seconds in state.progress.seconds.items()}
-    result = noting(result, *guesses)
     return replace(result, stopped=state.is_stopped, probes=state.progress.probes, seconds=seconds)
+
+
+def _beside_our_build(state: RunState, workload: Workload, result: Result) -> Result:
+    with suppress(Stopped):
+        if result.faults and result.verdict != "integration":
+            return rebuilt(result, workload, state)
+    return result
 
 
 def _explained(result: Result, workload: Workload, state: RunState) -> Result:

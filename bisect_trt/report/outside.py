@@ -24,7 +24,7 @@ def next_step(result: Result) -> str | None:
     """None where nothing that was saved has a say in it."""
     rebuild = result.rebuild
     if result.verdict == "integration":
-        return "Fix that, save the outputs again and run again. There is no engine bug to report."
+        return "Fix that, save the outputs again and run again. There is nothing to report upstream."
     if not rebuild or result.backend != "observed" or rebuild.verdict == "untested":
         return None
     if rebuild.verdict != "healthy":
