@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from bisect_trt.graph.bodies import is_glue, users_node
 from bisect_trt.graph.cast import left_in_fp32
 from bisect_trt.graph.formats import BF16, FP16, FP32, Format
 from bisect_trt.judge.observation import Observation, Observations
@@ -20,15 +21,15 @@ def assemble(
     observations: Observations, found: Sequence[Finding], cure: Cure | None, state: RunState
 ) -> Result:
     engine, workload = state.engine, observations.samples.workload
-    position = observations.of(0).case.as_given.graph.position
+    position = {name: at for at, name in enumerate(observations.of(0).case.as_given.graph.at_any_depth)}
     findings = [_completed(finding, observations, cure) for finding in found]
     findings.sort(key=lambda finding: (finding.harmless, not finding.verified, position[finding.node]))
     verdicts = sorted((each.verdict for each in findings if not each.harmless), key=_GRAVEST_FIRST.index)
     observation = observations.of(findings[0].sample if findings else 0)
-    graph, target = observation.case.as_given.graph, observation.case.target
+    target = observation.case.target
     notes = tuple(all_notes(observations, observation, findings, cure, state))
     outputs = observations.tally.rows(is_faulty=bool(verdicts))
-    tensors = tuple(_tensor_rows(observation))
+    tensors = tuple(_tensor_rows(observation.views[0]))
     fp32_model = workload.original if target.is_typed else workload.model
     # With no output to compare, nothing shows that the model is right.
     is_tested = not engine.fallback and bool(outputs)
@@ -36,10 +37,10 @@ def assemble(
     return Result(
         verdict=verdicts[0] if verdicts else "healthy" if is_tested else "untested",
         name=workload.model.name,
-        precision=_LOW_PRECISIONS.get(target.format, workload.options.precision or "fp32"),
+        precision=_LOW_PRECISIONS.get(target.format, "tf32" if target.settings.tf32 else "fp32"),
         runtime=engine.runtime,
         settings=target.settings,
-        node_count=len(graph.nodes),
+        node_count=len(position),
         findings=tuple(_of_users_sample(finding, observations) for finding in findings),
         cure=cure,
         outputs=outputs,
@@ -81,7 +82,9 @@ def _of_users_sample(finding: Finding, observations: Observations) -> Finding:
 def _tensor_rows(observation: Observation) -> Iterator[TensorRow]:
     marked = observation.marked
     for name, row in observation.emulated.rows.items():
-        yield replace(row, engine_error=marked.errors.get(name), replay_excess=marked.excess.get(name))
+        if not is_glue(name):
+            row = replace(row, node=users_node(row.node))
+            yield replace(row, engine_error=marked.errors.get(name), replay_excess=marked.excess.get(name))
 
 
 def _nodes_left_in_fp32(observation: Observation) -> dict[str, str]:

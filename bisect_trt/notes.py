@@ -15,6 +15,7 @@ from bisect_trt.case.order import lists_rows, reordered
 from bisect_trt.case.prepare import Workload
 from bisect_trt.case.samples import SampleSet
 from bisect_trt.errors import BisectError
+from bisect_trt.graph.bodies import is_glue, own_name
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.formats import FP16, FP32
 from bisect_trt.graph.ops import is_random
@@ -52,7 +53,7 @@ def all_notes(
     yield from _profile_notes(observations)
     if any(finding.verdict == "precision" for finding in findings):
         with suppress(Stopped):
-            faults = ((each, precision_faults(each, state)) for each in observations)
+            faults = ((each, precision_faults(each, state)) for each in observations.views)
             if not cure and (first := next(((each, found) for each, found in faults if found), None)):
                 yield from _why_no_cure(first[0], first[1].search, state)
             yield from other_type_notes(observations, state)
@@ -115,7 +116,7 @@ def _why_no_cure(observation: Observation, search: Fp32Search, state: RunState) 
         damage = observation.criterion.measure(case, partial(Case.in_fp32, tf32=force_tf32), on_emulator)
         return not (damage > 1).any()
 
-    kept = search.cure
+    kept = list(dict.fromkeys(own_name(name) for name in search.cure or () if not is_glue(name)))
     checkpoint()
     if kept and not state.engine.can.build:
         yield f"On the emulator, keeping these in fp32 cures it. No engine ran it: {', '.join(kept)}."

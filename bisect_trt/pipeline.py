@@ -24,7 +24,7 @@ _MOST_ROUNDS = 8
 
 def diagnose(workload: Workload, state: RunState) -> Result:
     observations = observe_samples(workload, state)
-    suspects, findings, cure = locate(observations, state), list[Finding](), None
+    suspects, findings, cure = locate(observations.views, state), list[Finding](), None
     for _ in range(_MOST_ROUNDS):
         if not suspects:
             break

@@ -80,6 +80,9 @@ class _Prefetcher:
         find_cure(observations, [explain(suspect, search)[0]], self.state)
 
     def _look_into(self, preview: Observation) -> None:
+        # Its faults will be sought in an unrolled copy.
+        if any(node.bodies for node in preview.case.graph.nodes):
+            return
         suspects = of_engine(preview)
         # An engine nearly always has the emulator's precision faults.
         if not suspects and preview.is_damaged and (suspects := of_precision(preview, self.state)):

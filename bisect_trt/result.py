@@ -145,6 +145,18 @@ class OtherRun:
 
 
 @dataclass(frozen=True)
+class Enclosure:
+    """An If, a Loop or a Scan that a node is inside."""
+
+    node: str
+    op_type: str
+    # "then_branch" or "else_branch".
+    branch: str | None = None
+    # From 0. None where the fault needs the loop as a whole.
+    iteration: int | None = None
+
+
+@dataclass(frozen=True)
 class Finding:
     verdict: Verdict
     cause: Cause
@@ -163,6 +175,8 @@ class Finding:
     repeats: tuple[str, ...] = ()
     # "marked": seen only with tensors marked as outputs. "unmarked": marking them hides it.
     seen: Literal["always", "marked", "unmarked"] = "always"
+    # For a node in a body, what it is inside, the outermost first.
+    within: tuple[Enclosure, ...] = ()
     # The fused engine layer and the torch module that hold the node, where known.
     layer: str | None = None
     module: str | None = None

@@ -9,12 +9,14 @@ from bisect_trt.backends.emulator import emulate
 from bisect_trt.backends.reference import ReferenceFailure
 from bisect_trt.case.case import Case
 from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.bodies import outermost, own_name
 from bisect_trt.graph.cut import downstream
 from bisect_trt.graph.ops import shape_operands
 from bisect_trt.judge.faults import Fault
 from bisect_trt.judge.judge import Deviation, judge, judge_run
 from bisect_trt.judge.observation import Observation, Observations
 from bisect_trt.judge.replay import Replay
+from bisect_trt.locate.bodies import free_to_go_inside, in_own_names
 from bisect_trt.locate.layers import first_wrong_layer
 from bisect_trt.locate.screen import observe_uncured
 from bisect_trt.locate.suspects import Suspect, failed, hidden, locate
@@ -39,15 +41,17 @@ def minimize_each(
     """The earlier findings, and one for each new fault. Those that there was no time for are not reduced."""
     findings = list(earlier)
     for suspect in suspects:
-        finding, observation = suspect.finding, observations.of(suspect.finding.sample)
-        if suspect.is_located and any(map(suspect.is_like, findings)):
+        observation = observations.of(suspect.finding.sample)
+        graph, suspect = observation.case.as_given.graph, free_to_go_inside(suspect)
+        finding = in_own_names(suspect.finding, graph)
+        if suspect.is_located and any(map(replace(suspect, finding=finding).is_like, findings)):
             continue
         if state.engine.can.build and len(findings) < _MOST_REDUCED:
             with suppress(Stopped):
                 if _is_knock_on(suspect, findings, state):
                     continue
                 finding = minimize(_with_layer_hint(suspect, observation), state)
-                finding = replace(finding, harmless=_is_harmless(finding, observation))
+                finding = in_own_names(replace(finding, harmless=_is_harmless(finding, observation)), graph)
         if not _merge(finding, findings, observation.case):
             findings.append(finding)
             if not suspect.is_located and finding.reproducer:
@@ -59,7 +63,7 @@ def left_by(cure: Cure, observations: Observations, state: RunState) -> list[Sus
     """The faults of the other samples that the cure leaves wrong. None if it holds for them all."""
     try:
         uncured = observe_uncured(observations, Remedy.of(cure), state)
-        return None if uncured is None else locate(uncured, state)
+        return None if uncured is None else locate([view for each in uncured for view in each.views], state)
     except Stopped:
         return []
 
@@ -72,10 +76,14 @@ def hidden_behind(findings: Sequence[Finding], observations: Observations, state
     if not can_tell or len(findings) >= _MOST_REDUCED or all(finding.harmless for finding in findings):
         return []
     with suppress(Stopped):
-        precision = precision_faults(observation, state) if len(faults) < len(findings) else None
+        views = observation.views if len(faults) < len(findings) else ()
+        precision = next(filter(None, (precision_faults(view, state) for view in views)), None)
         cured = observation.case.keeping(precision.search.nearby if precision else ())
         blamed = {name for finding in faults for name in (finding.node, *finding.repeats)}
-        rest = with_nodes(cured, Fault(), [name for name in cured.node_names if name not in blamed])
+        if observation.parts and all(finding.within for finding in faults):
+            cured = observation.parts[0].case.keeping(cured.target.keep_fp32)
+        blamed = {outermost(cured.graph, name) for name in blamed}
+        rest = with_nodes(cured, Fault(), [name for name in cured.node_names if own_name(name) not in blamed])
         # Where nothing failed to build or run, a failure now would be one of our own making.
         if not rest or ((run := engine.run(rest.build)).failure and not observation.run.failure):
             return []
@@ -109,7 +117,11 @@ def _is_harmless(finding: Finding, observation: Observation) -> bool:
     """Whether the unmarked engine is shown not to have a fault: each wrong tensor would spoil its outputs."""
     if finding.seen != "marked" or not finding.verified or finding.intermittent or observation.deviations:
         return False
-    case, nodes = observation.case, {finding.node, *finding.repeats}
+    if not (
+        view := next((each for each in observation.views if finding.node in each.case.graph.position), None)
+    ):
+        return False
+    case, nodes = view.case, {finding.node, *finding.repeats}
     outputs = [name for name in case.graph.outputs if name in case.graph.producer]
     shapes = {name for node in case.graph.nodes for name in shape_operands(node)}
 
@@ -128,8 +140,8 @@ def _is_harmless(finding: Finding, observation: Observation) -> bool:
         bound = {name: as_type(array, case.build.graph.types[name].numpy) for name, array in spoiled.items()}
         return any(each.excess >= _PLAINLY for each in judge(case, bound).deviations)
 
-    wrong = (each for each in observation.marked.deviations if case.graph.producer[each.tensor].name in nodes)
-    return all(map(would_show, wrong))
+    wrong = [each for each in view.marked.deviations if case.graph.producer[each.tensor].name in nodes]
+    return bool(wrong) and all(map(would_show, wrong))
 
 
 def _with_layer_hint(suspect: Suspect, observation: Observation) -> Suspect:

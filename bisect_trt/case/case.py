@@ -12,10 +12,11 @@ from bisect_trt.backends.engine import Build
 from bisect_trt.backends.reference import Program
 from bisect_trt.case.profile import Extents, fitted
 from bisect_trt.graph.arrays import as_type
+from bisect_trt.graph.bodies import own_name
 from bisect_trt.graph.cast import lower, raise_nodes, widen, with_boundary_casts
 from bisect_trt.graph.cut import downstream, mark, part
 from bisect_trt.graph.formats import FP32, Format
-from bisect_trt.graph.model import LOW_TYPES, Graph, Node, TensorType, all_nodes
+from bisect_trt.graph.model import LOW_TYPES, Graph, Node, TensorType
 from bisect_trt.graph.open_axes import with_open_axes
 from bisect_trt.graph.ops import shape_operands, shaped_by_values, static_tensors
 from bisect_trt.graph.sites import Sites
@@ -108,22 +109,29 @@ class Case:
     @cached_property
     def typed(self) -> Graph:
         """The graph in the types that the engine holds its tensors in."""
-        target = self.target
+        target, graph = self.target, self.graph
         if target.is_typed:
-            return raise_nodes(self.graph, target.keep_fp32) if target.keep_fp32 else self.graph
-        if target.format is FP32:
-            return self.graph
-        kept = (node for node in self.graph.nodes if node.name in target.keep_fp32)
-        keep = {*target.pinned, *(node.name for node in all_nodes(kept))}
-        return lower(self.graph, target.format.dtype, keep, target.is_weak)
+            graph = raise_nodes(graph, self.kept) if self.kept else graph
+        # A weakly typed engine may lower what the model has in fp32, too.
+        if target.format is FP32 or (target.is_typed and not target.is_weak):
+            return graph
+        return lower(graph, target.format.dtype, {*target.pinned, *self.kept}, target.is_weak)
+
+    @cached_property
+    def kept(self) -> tuple[str, ...]:
+        """The nodes to keep in fp32. A node of a loop is one with all its unrolled copies."""
+        own = set(map(own_name, self.target.keep_fp32))
+        return tuple(name for name in self.graph.at_any_depth if own_name(name) in own) if own else ()
 
     @cached_property
     def build(self) -> Build:
-        target = self.target
-        graph = self.graph if target.is_weak else with_boundary_casts(self.typed)
+        target, graph = self.target, self.graph
+        if not target.is_weak:
+            graph = with_boundary_casts(self.typed)
+        elif target.is_typed:
+            graph = with_boundary_casts(raise_nodes(graph, self.kept))
         feeds = {name: as_type(array, graph.types[name].numpy) for name, array in self.feeds.items()}
-        keep = self.graph.in_order(target.keep_fp32 & self.graph.position.keys()) if target.is_weak else ()
-        return Build(with_open_axes(graph, self.profile), feeds, target.settings, keep)
+        return Build(with_open_axes(graph, self.profile), feeds, target.settings, self.kept * target.is_weak)
 
     @property
     def profile(self) -> Profile:
@@ -214,6 +222,11 @@ class Case:
         """Another sample of the same shapes."""
         other = Case.of(self.graph, self.feeds | feeds, self.target)
         return replace(self, graph=other.graph, feeds=other.feeds, reference=other.reference)
+
+    def with_graph(self, graph: Graph) -> Case:
+        """Another way to compute the same outputs."""
+        other = Case.of(graph, self.feeds, self.target)
+        return replace(self, graph=other.graph, reference=other.reference)
 
     def keeping(self, nodes: Iterable[str]) -> Case:
         return replace(self, target=replace(self.target, keep_fp32=self.target.keep_fp32.union(nodes)))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from bisect_trt.backends.choose import tensorrt_name
 from bisect_trt.case.case import Case, Reference, Target
@@ -81,7 +81,10 @@ class Workload:
         if own and precision in ("fp32", "tf32"):
             graph, own = replace(widen(graph), declared={}), None
         held = format_named(own_name if own else precision)
-        is_weak = not own and not self.options.strongly_typed and can_type_weakly
+        is_weak = can_type_weakly and not self.options.strongly_typed
+        # A 16-bit model keeps its own types, unless a flag asks for what `trtexec --fp16` makes of it.
+        is_weak &= not own or precision is not None
+        precision = cast(Precision, own_name) if own else precision
         if held is not FP32 and not own:
             if held is BF16:
                 if needs_shapes(graph):
@@ -90,11 +93,12 @@ class Workload:
             graph = graph if is_weak else with_opset_for(graph, held.dtype)
             if held is BF16 and graph.opsets.get("", BF16_OPSET) < BF16_OPSET:
                 raise InputError(f"bf16 needs opset {BF16_OPSET}, and onnx cannot convert this model to it.")
+        allow_tf32 = self.options.allow_tf32
         settings = Settings(
             typing="weak" if is_weak else "strong",
             weak_precision=precision if is_weak and precision in ("fp16", "bf16") else None,
             # As in every engine that is not told otherwise.
-            tf32=held is not FP32 or precision == "tf32",
+            tf32=(held is not FP32 or precision == "tf32") if allow_tf32 is None else allow_tf32,
             optimization_level=self.options.optimization_level,
             workspace_mib=self.options.workspace,
             plugins=self.options.plugin_paths,
@@ -105,7 +109,7 @@ class Workload:
         pinned = pinned_to_fp32(graph, None if own or is_weak else held.dtype)
         # Only TensorRT's own workers are sure to have it off, unless the user says so of their engine.
         is_tensorrt = not self.observed and tensorrt_name(self.options) is not None
-        is_tf32_off = not settings.tf32 and (precision == "fp32" or is_tensorrt)
+        is_tf32_off = held is FP32 and not settings.tf32 and (precision == "fp32" or is_tensorrt)
         case = Case.of(graph, feeds, Target(held, settings, bool(own), keep, pinned, not is_tf32_off))
         return case if self.observed else with_fixed_draws(case)
 
@@ -177,14 +181,16 @@ def _matching(graph: Graph, pattern: str) -> list[str]:
         return [
             name for piece in pattern.split(",") if piece.strip() for name in _matching(graph, piece.strip())
         ]
-    close = difflib.get_close_matches(pattern, {*graph.position, *(node.op for node in graph.nodes)}, 1)
+    nodes = graph.at_any_depth
+    close = difflib.get_close_matches(pattern, {*nodes, *(node.op for node in nodes.values())}, 1)
     hint = f" The closest is {close[0]!r}." if close else ""
     raise InputError(f"No node or operator matches {pattern!r}, which is to be kept in fp32.{hint}")
 
 
 def _readings(graph: Graph, pattern: str) -> Iterator[list[str]]:
-    yield [pattern] if pattern in graph.position else []
-    yield [node.name for node in graph.nodes if node.op == pattern]
-    yield [name for name in graph.position if fnmatchcase(name, pattern)]
+    nodes = graph.at_any_depth
+    yield [pattern] if pattern in nodes else []
+    yield [name for name, node in nodes.items() if node.op == pattern]
+    yield [name for name in nodes if fnmatchcase(name, pattern)]
     with suppress(re.error):
-        yield [name for name in graph.position if re.fullmatch(pattern, name)]
+        yield [name for name in nodes if re.fullmatch(pattern, name)]

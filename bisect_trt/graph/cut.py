@@ -103,5 +103,11 @@ def part(graph: Graph, nodes: Sequence[Node], outputs: Iterable[str]) -> Graph:
     )
 
 
+def pruned(graph: Graph) -> Graph:
+    """Without the nodes and constants that no output needs. All inputs stay."""
+    live = part(graph, ancestors(graph, graph.outputs), graph.outputs)
+    return replace(live, inputs=graph.inputs, declared=graph.declared)
+
+
 def mark(graph: Graph, tensors: Collection[str]) -> Graph:
     return replace(graph, outputs=tuple(dict.fromkeys((*graph.outputs, *tensors))))

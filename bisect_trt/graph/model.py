@@ -22,6 +22,10 @@ LOW_TYPES = (FLOAT16, BFLOAT16)
 FLOAT_TYPES = (FLOAT, FLOAT16, BFLOAT16, DOUBLE)
 
 
+# Takes an fp32 graph of one node and the values of its inputs, and gives those of its outputs.
+type Oracle = Callable[[Graph, Mapping[str, Array]], dict[str, Array]]
+
+
 @dataclass(frozen=True)
 class TensorType:
     # ONNX's element type, or 0 where it is unknown or the value is no tensor.
@@ -68,7 +72,9 @@ class Node:
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     domain: str = ""
     bodies: Mapping[str, Body] = field(default_factory=dict)
-    # The same without the gaps, and with what the bodies capture.
+    # For an operator that onnxruntime lacks: what the reference asks in its place.
+    oracle: Oracle | None = None
+    # `inputs` and `outputs` without the gaps, and with what the bodies capture.
     reads: tuple[str, ...] = field(init=False)
     writes: tuple[str, ...] = field(init=False)
 
@@ -151,11 +157,20 @@ class Graph:
         """What the nodes write, in order, leaving out sequences and the like."""
         return [name for name in self.producer if self.type_of(name).container is None]
 
+    @cached_property
+    def at_any_depth(self) -> dict[str, Node]:
+        """The nodes by name and in order, with those in bodies."""
+        return {node.name: node for node in all_nodes(self.nodes)}
+
+    @cached_property
+    def _order(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.at_any_depth)}
+
     def node(self, name: str) -> Node:
-        return self.nodes[self.position[name]]
+        return self.at_any_depth[name]
 
     def in_order(self, names: Iterable[str]) -> tuple[str, ...]:
-        return tuple(sorted(names, key=self.position.__getitem__))
+        return tuple(sorted(names, key=self._order.__getitem__))
 
 
 _UNKNOWN = TensorType()

@@ -6,6 +6,7 @@ from dataclasses import replace
 import ml_dtypes
 
 from bisect_trt.graph.additions import Additions
+from bisect_trt.graph.bodies import own_name
 from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node
 
 # Before this, Clip's bounds are attributes.
@@ -22,10 +23,17 @@ def can_rewrite(graph: Graph, node: Node) -> bool:
 
 def rewritten(graph: Graph, names: Container[str]) -> Graph:
     """Each node keeps its name and its result's."""
-    additions, nodes = Additions(graph, "rewritten"), list[Node]()
-    for node in graph.nodes:
-        nodes.append(_REWRITES[node.op](graph, node, additions, nodes) if node.name in names else node)
-    return additions.graph_of(nodes)
+    additions = Additions(graph, "rewritten")
+
+    def changed(old: tuple[Node, ...]) -> tuple[Node, ...]:
+        nodes: list[Node] = []
+        for node in old:
+            node = node.with_bodies(lambda body: replace(body, nodes=changed(body.nodes)))
+            is_named = own_name(node.name) in names
+            nodes.append(_REWRITES[node.op](graph, node, additions, nodes) if is_named else node)
+        return tuple(nodes)
+
+    return additions.graph_of(changed(graph.nodes))
 
 
 def _with_both_bounds(graph: Graph, clip: Node, additions: Additions, _: list[Node]) -> Node:

@@ -15,7 +15,7 @@ _WIDTHS = ("group", "num_groups")
 class Sites:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._static = graph, static_tensors(graph)
-        self._labels = {node.name: self._label(node) for node in graph.nodes}
+        self._labels = {name: self._label(node) for name, node in graph.at_any_depth.items()}
 
     @cached_property
     def kind(self) -> dict[str, Hashable]:

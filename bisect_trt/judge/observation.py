@@ -44,6 +44,8 @@ class Observation:
     marked: MarkedRun = field(default_factory=MarkedRun)
     # Where TensorRT went wrong, the same engine with its layers and debug tensors.
     inspection: Future[Run] | None = None
+    # Where the model has control flow: what lies in its bodies, as seen in an unrolled copy, and the rest.
+    parts: tuple["Observation", ...] = ()
 
     @staticmethod
     def on_the_emulator(
@@ -67,12 +69,19 @@ class Observation:
             return Run()
 
     @property
+    def views(self) -> tuple["Observation", ...]:
+        """In which to look for the faults. A cure is still tried on the model itself."""
+        return self.parts or (self,)
+
+    @property
     def is_damaged(self) -> bool:
         return bool((self.damage > 1).any())
 
     @property
     def is_miscompiled(self) -> bool:
-        return bool(self.run.failure or self.deviations or self.marked.deviations)
+        return bool(self.run.failure or self.deviations or self.marked.deviations) or any(
+            each.is_miscompiled for each in self.parts
+        )
 
 
 @dataclass
@@ -86,6 +95,10 @@ class Observations:
     def __iter__(self) -> Iterator[Observation]:
         """The gravest first."""
         return iter(sorted(self.in_depth, key=_gravity, reverse=True))
+
+    @property
+    def views(self) -> list[Observation]:
+        return [view for each in self for view in each.views]
 
     def of(self, sample: int) -> Observation:
         """The one of the model as it is."""

@@ -18,6 +18,7 @@ from bisect_trt.graph.model import TensorType
 from bisect_trt.judge.judge import Deviation, judge, judge_run
 from bisect_trt.judge.observation import MarkedRun, Observation
 from bisect_trt.judge.undefined import without_open_results
+from bisect_trt.locate.bodies import run_unrolled, with_views
 from bisect_trt.locate.marked import judge_marked, run_marked
 from bisect_trt.parallel import in_background
 from bisect_trt.races import VERDICT_BUILDS
@@ -35,6 +36,16 @@ class Preview:
 
 def observe(sample: int, case: Case, samples: SampleSet, state: RunState) -> list[Observation]:
     """Of the case itself. Where a choice may be what spoils an output, also of a copy with fixed choices."""
+    unrolled = in_background(partial(run_unrolled, case, state, builds=True))
+    return [
+        with_views(
+            each, unrolled.result() if each.case is case else run_unrolled(each.case, state, False), state
+        )
+        for each in _observe_from_outside(sample, case, samples, state)
+    ]
+
+
+def _observe_from_outside(sample: int, case: Case, samples: SampleSet, state: RunState) -> list[Observation]:
     engine, workload, feeds = state.engine, samples.workload, samples.feeds(sample)
 
     def on_the_emulator(variant: Case) -> Observation:

@@ -209,8 +209,8 @@ def _add(observations: Observations, found: list[Observation], keep: bool = True
     # The tensors of many samples would not fit in memory. Those that a later step needs are computed again.
     gravest = next(iter(observations))
     for each in observations.in_depth:
-        if each.sample != gravest.sample:
-            each.case.reference.release()
+        for view in (each, *each.parts) if each.sample != gravest.sample else ():
+            view.case.reference.release()
 
 
 def _observe_the_set(observations: Observations, state: RunState) -> None:
@@ -234,13 +234,9 @@ def _observe_the_set(observations: Observations, state: RunState) -> None:
     # Damage that only the engine shows is not put down to rounding while a miscompile could explain it.
     is_explained = any(each.is_miscompiled for each in observations)
     damage = np.where(is_explained & (emulated <= 1), 0, damage)
-    observations.in_depth.append(
-        replace(
-            worst,
-            criterion=criterion,
-            damage=damage,
-            emulated_damage=emulated,
-            deviations=[],
-            marked=MarkedRun(),
-        )
-    )
+
+    def for_the_set(view: Observation) -> Observation:
+        changes = replace(view, criterion=criterion, damage=damage, emulated_damage=emulated)
+        return replace(changes, deviations=[], marked=MarkedRun())
+
+    observations.in_depth.append(replace(for_the_set(worst), parts=tuple(map(for_the_set, worst.parts[:1]))))

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from bisect_trt.case.case import Case
+from bisect_trt.graph.bodies import is_glue
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.model import Graph, Node
 from bisect_trt.judge.faults import Evidence
@@ -101,13 +103,20 @@ def with_sites(finding: Finding, sites: Iterable[Mapping[str, str]], graph: Grap
 
 
 def _placed(suspect: Suspect, search: Search, evidence: Evidence | None, experiments: Experiments) -> Finding:
-    finding = replace(suspect.finding, nodes=search.best.node_names)
+    finding = replace(suspect.finding, nodes=tuple(search.best.graph.at_any_depth))
     if suspect.is_located:
         return finding
     deviation = evidence.deviation if evidence else None
-    node = _blame(search, deviation, experiments, finding)
+    node = _innermost(search.best, _blame(search, deviation, experiments, finding))
     symptom = search.best.graph.producer[deviation.tensor] if deviation else node
     return replace(finding, node=node.name, op_type=node.op, tensor=node.writes[0], symptom=symptom.name)
+
+
+def _innermost(case: Case, node: Node) -> Node:
+    """What is left in the bodies of a reduced node is what the fault needs."""
+    inner = [each for body in node.bodies.values() for each in body.nodes if not is_glue(each.name)]
+    found = likeliest(case, [*inner, node]) if inner and not case.static.issuperset(node.writes) else node
+    return node if found is node else _innermost(case, found)
 
 
 def _blame(search: Search, deviation: Deviation | None, experiments: Experiments, finding: Finding) -> Node:

@@ -19,6 +19,8 @@ def find_repeats(search: Search, model: Case, blamed: str) -> list[dict[str, str
     """For each other place that shows the fault, its nodes by those of the place that was reduced."""
     *_, last = takewhile(lambda step: step.shrink.step in _CUTS, search.steps)
     pattern, graph = last.case.graph, model.graph
+    if blamed not in pattern.position:
+        return []
     model = model if last.case.profile else model.with_profile(())
 
     def shows(site: dict[str, str]) -> bool:

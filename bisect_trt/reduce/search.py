@@ -11,6 +11,7 @@ import onnx
 from bisect_trt.backends.reference import ReferenceFailure
 from bisect_trt.case.case import Case
 from bisect_trt.ddmin import sweep
+from bisect_trt.graph.bodies import depths, is_glue
 from bisect_trt.graph.export import to_skeleton
 from bisect_trt.graph.model import Graph
 from bisect_trt.judge.executions import evidence_in
@@ -31,12 +32,14 @@ class Step:
     shrink: Shrink
 
     @property
-    def size(self) -> tuple[int, ...]:
-        """What smaller means."""
+    def size(self) -> tuple[list[int], list[int]]:
+        """What smaller means. Less control flow comes first, though unrolling it adds nodes."""
         graph = self.case.graph
+        own = sum(not is_glue(name) for name in graph.at_any_depth)
         operands = sum(len(node.inputs) for node in graph.nodes)
         width = sum(sum(each.max) - sum(each.min) for each in self.case.profile)
-        return len(graph.nodes), len(graph.outputs), operands, not self.synthetic, self.shrink.elements, width
+        structure = [len(graph.nodes), own, len(graph.outputs), operands]
+        return depths(graph.nodes), [*structure, not self.synthetic, self.shrink.elements, width]
 
 
 class Search:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from bisect_trt.case.case import Case
 from bisect_trt.races import MOST_ATTEMPTS, attempts_for
+from bisect_trt.reduce.passes.bodies import empty_bodies, unroll_nodes
 from bisect_trt.reduce.passes.dimensions import shrink_dimensions
 from bisect_trt.reduce.passes.nodes import (
     WINDOW,
@@ -25,10 +26,12 @@ from bisect_trt.reduce.verify import Verification, go_back, prepare_for_a_race, 
 _STRUCTURE: list[Callable[[Search], None]] = [
     narrow_profile,
     drop_nodes,
+    unroll_nodes,
     drop_outputs,
     bypass_nodes,
     drop_operands,
     drop_readers,
+    empty_bodies,
 ]
 # Made-up values are spread evenly, so they survive the shrinking of axes better than real ones.
 _CONTENT: list[Callable[[Search], None]] = [replace_values, shrink_dimensions]

@@ -102,7 +102,7 @@ def _shapes(result: Result, finding: Finding) -> Iterator[Fact]:
 
 
 def _whereabouts(finding: Finding) -> str:
-    parts = [wording.place(finding)]
+    parts = [wording.place(finding), *map(wording.enclosure, reversed(finding.within))]
     if finding.module and finding.module not in finding.node.replace("/", "."):
         parts.append(f"in module {finding.module}")
     if finding.layer:

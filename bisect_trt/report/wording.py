@@ -5,7 +5,17 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 
-from bisect_trt.result import Cause, Finding, Latencies, Mismatch, Reproducer, Result, Score, Verdict
+from bisect_trt.result import (
+    Cause,
+    Enclosure,
+    Finding,
+    Latencies,
+    Mismatch,
+    Reproducer,
+    Result,
+    Score,
+    Verdict,
+)
 from bisect_trt.settings import TENSORRTS, Profile
 from bisect_trt.text import brackets, count, number, some, told_apart
 
@@ -85,6 +95,13 @@ def fault(finding: Finding) -> str:
 
 def place(finding: Finding) -> str:
     return f"{finding.node} ({finding.op_type})" if finding.node else "no single node"
+
+
+def enclosure(around: Enclosure) -> str:
+    holder = f"{around.op_type} {around.node}"
+    if around.branch:
+        return f"in the {around.branch.removesuffix('_branch')} branch of {holder}"
+    return f"in {holder}" + ("" if around.iteration is None else f" at iteration {around.iteration}")
 
 
 def is_located(result: Result, finding: Finding) -> bool:
