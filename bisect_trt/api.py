@@ -68,15 +68,21 @@ def assert_healthy(
 
 def run(model: Any, inputs: Any, options: Options) -> Result:
     """What the library and the command both call."""
-    workers = start_workers(options)
+    # Saved outputs are judged with no engine, but where they are wrong one is built to compare.
+    workers = start_workers(replace(options, observed=None))
     progress = options.progress
     with show_progress(options.verbose) if progress is True else nullcontext(progress or None) as listener:
         tracker = Tracker(listener)
         tracker.begin("load")
         # Imported only now, so that onnx loads while the workers do.
+        from bisect_trt.outside.run import run_outside
         from bisect_trt.pipeline import run_pipeline
         from bisect_trt.state import RunState
         from bisect_trt.tensors.paths import paths_among
 
-        result = run_pipeline(model, inputs, RunState.open(options, workers, tracker))
-        return replace(result, paths_read=paths_among([model, inputs, options.reference, options.observed]))
+        if options.observed is None and options.engine is None:
+            result = run_pipeline(model, inputs, RunState.open(options, workers, tracker))
+        else:
+            result = run_outside(model, inputs, options, workers, tracker)
+        sources = [model, inputs, options.reference, options.observed, options.engine]
+        return replace(result, paths_read=paths_among(sources))

@@ -227,6 +227,15 @@ class Latencies:
 
 
 @dataclass(frozen=True)
+class Rescale:
+    """A quantizer's scale before and after. Where it has one for each channel or block, the largest."""
+
+    node: str
+    old: float
+    new: float
+
+
+@dataclass(frozen=True)
 class Cure:
     """A change that ran on the whole model, on the same backend, and left it healthy."""
 
@@ -249,6 +258,9 @@ class Cure:
     profile: Profile | None = None
     # Patterns of the node names that AutoCast must exclude. Empty where AutoCast cannot give this cure.
     autocast: tuple[str, ...] = ()
+    # Quantizers that get another scale, and those that are taken out. Each is named as in `QuantizerRow`.
+    rescaled: tuple[Rescale, ...] = ()
+    unquantized: tuple[str, ...] = ()
     # Of the inputs that it ran with.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -301,6 +313,24 @@ class TensorRow:
 
 
 @dataclass(frozen=True)
+class QuantizerRow:
+    """What one quantizer does by itself to the float model's values, on the sample that was looked into."""
+
+    # The node that quantizes, or the DequantizeLinear of weights that are stored quantized.
+    node: str
+    tensor: str
+    format: str
+    is_weight: bool
+    # The nodes that compute with its values.
+    readers: tuple[str, ...]
+    # Of the tensor or its worst part. None where the float values are not known.
+    error: float | None = None
+    # The shares of values that lie beyond its range, and of non-zero values that become 0.
+    clipped: float | None = None
+    zeroed: float | None = None
+
+
+@dataclass(frozen=True)
 class Rebuild:
     """Our own build of a model whose saved outputs or saved engine were found wrong."""
 
@@ -343,6 +373,8 @@ class Result:
     # The name of the engine file that was judged.
     saved_engine: str | None = None
     rebuild: Rebuild | None = None
+    # The largest error first.
+    quantizers: tuple[QuantizerRow, ...] = field(default=(), repr=False)
     probes: int = 0
     # Wall time by step, and in all under "total".
     seconds: dict[str, float] = field(default_factory=dict)

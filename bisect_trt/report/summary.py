@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_trt.report import layout, wording
+from bisect_trt.report import layout, outside, wording
 from bisect_trt.report.commands import autocast_command, trtexec_cure_options
 from bisect_trt.report.folder import finding_folder, has_zip
 from bisect_trt.report.limits import format_used, largest_first
@@ -59,14 +59,16 @@ def summarize(result: Result, folder: Path | None, room: Room) -> list[Fact]:
 
 def finding_facts(result: Result, index: int, folder: Path | None, room: Room) -> Iterator[Fact]:
     finding = result.findings[index]
-    if wording.is_located(result, finding):
+    if finding.node and wording.is_located(result, finding):
         yield Fact("Node", _whereabouts(finding))
-    else:
+    elif finding.node:
         yield Fact("Node", f"Not located. It is at or before {_whereabouts(finding)}.", warning=True)
     if finding.repeats:
         names = some(finding.repeats, room.names)
         yield Fact("Repeats", f"The same at {count(len(finding.repeats), 'other node')}: {names}")
     yield Fact("Cause", finding.explanation)
+    if finding.fix:
+        yield Fact("Fix", finding.fix)
     yield from _shapes(result, finding)
     if finding.mismatch:
         sample = f"Sample {finding.sample + 1} of {result.samples}, " if result.samples > 1 else ""
@@ -91,6 +93,8 @@ def _limits_of_run(result: Result) -> Iterator[Fact]:
         yield Fact("Emulator", sentence(f"Used because {result.fallback}"), warning=True)
     if result.stopped:
         yield Fact("Stopped", "The run was stopped early. This is what it had found so far.", warning=True)
+    if result.rebuild:
+        yield Fact("Rebuild", outside.rebuild_text(result, result.rebuild))
 
 
 def _shapes(result: Result, finding: Finding) -> Iterator[Fact]:
@@ -256,6 +260,8 @@ def _next_step(result: Result, folder: Path | None) -> Fact:
         if emulated or result.verdict == "untested":
             return Fact("Next", "Run this on a machine with TensorRT and a GPU to test the engine.")
         return Fact("Next", "Nothing to fix. If a test fails, give it the tolerance or metric above.")
+    if advice := outside.next_step(result):
+        return Fact("Next", advice)
     if result.backend == "observed":
         if all(wording.is_located(result, finding) for finding in result.findings):
             return Fact(

@@ -68,7 +68,9 @@ def where(result: Result) -> str:
     if result.backend == "emulator":
         return "(emulator only: TensorRT was not run)"
     if result.backend == "observed":
-        return "(saved tensors: no engine was run)"
+        if result.saved_engine:
+            return f"(the saved engine {result.saved_engine})"
+        return "(saved tensors)" if result.rebuild else "(saved tensors: no engine was run)"
     engine = f"on {RUNTIMES.get(result.backend, result.backend)} {result.runtime.version}".strip()
     return f"{engine} (no GPU: built, not run)" if result.fallback else engine
 
@@ -94,7 +96,7 @@ def fault(finding: Finding) -> str:
 
 
 def place(finding: Finding) -> str:
-    return f"{finding.node} ({finding.op_type})" if finding.node else "no single node"
+    return f"{finding.node} ({finding.op_type})" if finding.node else finding.tensor or "no single node"
 
 
 def enclosure(around: Enclosure) -> str:
@@ -106,7 +108,7 @@ def enclosure(around: Enclosure) -> str:
 
 def is_located(result: Result, finding: Finding) -> bool:
     """From saved outputs alone, a miscompile is put down to the node that writes the wrong one."""
-    if result.backend != "observed" or finding.verdict == "precision":
+    if result.backend != "observed" or finding.verdict == "precision" or not finding.node:
         return True
     return any(row.name == finding.tensor and row.replay_excess is not None for row in result.tensors)
 
