@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from bisect_trt.settings import Precision, Profile, Runtime, Settings
+from bisect_trt.settings import Partition, Precision, Profile, Runtime, Settings
 from bisect_trt.tensors.spec import Tensors
 
 if TYPE_CHECKING:
@@ -198,6 +198,10 @@ class Finding:
     sites: tuple[dict[str, str], ...] = field(default=(), repr=False)
     # What to change in the code around the engine. An `integration` finding has this, and no node.
     fix: str = ""
+    # Of a compiled torch module: the line that the node comes from, as "file:line: code".
+    source: str | None = None
+    # Whether TensorRT also gets the reproducer wrong when it is exported to ONNX. None where not tried.
+    through_onnx: bool | None = None
     # One for each of `also_python`.
     other_runs: tuple[OtherRun, ...] = ()
 
@@ -261,6 +265,8 @@ class Cure:
     # Quantizers that get another scale, and those that are taken out. Each is named as in `QuantizerRow`.
     rescaled: tuple[Rescale, ...] = ()
     unquantized: tuple[str, ...] = ()
+    # Of a compiled torch module: the lines that `keep_fp32` come from.
+    sources: tuple[str, ...] = ()
     # Of the inputs that it ran with.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -373,6 +379,7 @@ class Result:
     # The name of the engine file that was judged.
     saved_engine: str | None = None
     rebuild: Rebuild | None = None
+    partition: Partition | None = None
     # The largest error first.
     quantizers: tuple[QuantizerRow, ...] = field(default=(), repr=False)
     probes: int = 0

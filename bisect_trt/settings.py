@@ -17,6 +17,7 @@ TENSORRTS = {
     "tensorrt": Product("tensorrt", "TensorRT"),
     "tensorrt-rtx": Product("tensorrt_rtx", "TensorRT for RTX"),
 }
+TORCH_TENSORRT = "torch-tensorrt"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,31 @@ Profile = tuple[ShapeRange, ...]
 
 
 @dataclass(frozen=True)
+class Compilation:
+    """How a torch module is compiled, where it does not go through ONNX."""
+
+    # The user's compile function as `module:name`. Empty for Torch-TensorRT.
+    function: str
+    # Where the module and its inputs are put, such as "cuda:0".
+    device: str
+    # Of the whole module. A graph with fewer is a part of it.
+    calls: int
+    # The user's keywords as Python source, such as "use_fp32_acc=True", apart from the next two.
+    options: tuple[str, ...] = ()
+    torch_executed_ops: tuple[str, ...] = ()
+    autocast_excluded_ops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Partition:
+    """How Torch-TensorRT split a module."""
+
+    engines: int
+    # How often each operator is called outside them.
+    left_to_torch: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Settings:
     # Strong: the types are in the graph. Weak (TensorRT 10): an fp32 graph and a builder flag.
     typing: Typing = "strong"
@@ -46,6 +72,7 @@ class Settings:
     device: int = 0
     # Left out of the text by which saved probes and caches know their settings.
     profile: Profile = field(default=(), repr=False)
+    compilation: Compilation | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -57,6 +84,8 @@ class Runtime:
     compute_capability: str = ""
     driver: str = ""
     cuda: str = ""
+    # What a torch compiler ran on, such as "torch 2.11.0".
+    libraries: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def is_tensorrt(self) -> bool:
