@@ -70,16 +70,6 @@ class Workload:
         return [name for name in outputs if name in lacking]
 
     def case(self, feeds: Tensors, precision: Precision | None, can_type_weakly: bool = False) -> Case:
-<<<<<<< ours
-=======
-        graph, target = self.plan(feeds, precision, can_type_weakly)
-        case = Case.of(graph, feeds, target)
-        return case if self.observed else with_fixed_draws(case)
-
-    def plan(
-        self, feeds: Tensors, precision: Precision | None, can_type_weakly: bool
-    ) -> tuple[Graph, Target]:
->>>>>>> theirs
         check_within(self.profile, feeds)
         graph = raise_opset(self.model.fitted(feeds), _OLDEST_OPSET)
         own = own_low_type(graph)
@@ -139,13 +129,7 @@ def prepare(source: Any, inputs: Any, options: Options) -> Workload:
         model = load_model(source)
         model = replace(model, name=name, graph=with_valid_types(model.graph))
     else:
-<<<<<<< ours
-        model = load_model(source)
-=======
         model = source if isinstance(source, Model) else load_model(source)
-    if options.outputs:
-        model = ending_at(model, options.outputs)
->>>>>>> theirs
     if inputs is None and options.observed is not None and any(not spec.optional for spec in model.specs):
         raise InputError("Observed tensors can be judged only with the inputs that gave them.")
     least, best, most = given_shapes(options)
