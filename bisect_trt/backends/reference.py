@@ -6,18 +6,21 @@ A node that onnxruntime has no code for runs in onnx's own evaluator, which is s
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 
+from bisect_trt.backends.quantized import in_plain_arithmetic
 from bisect_trt.errors import InputError, MachineError
 from bisect_trt.graph.arrays import as_type, derived
+from bisect_trt.graph.convert import with_written_outputs
 from bisect_trt.graph.cut import ancestors, part
 from bisect_trt.graph.export import to_skeleton
 from bisect_trt.graph.model import Graph, Node, TensorType, all_nodes
-from bisect_trt.graph.ops import seeded
+from bisect_trt.graph.ops import QUANTIZERS, seeded
 from bisect_trt.tensors.spec import Array, Tensors
 
 # onnxruntime takes more than linear time to load a graph, and holds all of a run's outputs at once.
@@ -134,6 +137,53 @@ def _can_pass(graph: Graph, names: Sequence[str]) -> bool:
 
 
 def _in_onnxruntime(graph: Graph, known: Mapping[str, Any]) -> _Runner:
+    return _with_codes_as_floats(_with_weights_dequantized(graph), known)
+
+
+def _with_weights_dequantized(graph: Graph) -> Graph:
+    """Once for each weight, and not in every run."""
+    constants, types, nodes = dict(graph.constants), dict(graph.types), list[Node]()
+    for node in graph.nodes:
+        if node.op not in QUANTIZERS or len(node.writes) > 1 or not all(n in constants for n in node.reads):
+            nodes.append(node)
+            continue
+        data, (name,) = constants[node.inputs[0]], node.writes
+        attributes = tuple(each.SerializeToString() for each in node.attributes.values())
+        others = tuple((a.dtype, a.shape, a.tobytes()) for a in map(constants.__getitem__, node.reads[1:]))
+        alone = replace(graph, nodes=(node,), inputs=node.reads, outputs=(name,), constants={})
+        work = partial(_computed, alone, {read: constants[read] for read in node.reads})
+        constants[name] = derived(data, (node.op, attributes, others), work)
+        types[name] = TensorType.of(constants[name])
+    if len(nodes) == len(graph.nodes):
+        return graph
+    return with_written_outputs(_with_only(replace(graph, constants=constants, types=types), nodes))
+
+
+def _with_only(graph: Graph, nodes: list[Node]) -> Graph:
+    needed = {*graph.outputs, *(name for node in nodes for name in node.reads)}
+    return replace(
+        graph, nodes=tuple(nodes), constants={n: a for n, a in graph.constants.items() if n in needed}
+    )
+
+
+def _computed(graph: Graph, operands: Tensors) -> Array:
+    feeds = {name: as_type(array, graph.types[name].numpy) for name, array in operands.items()}
+    return _with_codes_as_floats(graph, feeds)(feeds)[graph.outputs[0]]
+
+
+def _with_codes_as_floats(graph: Graph, known: Mapping[str, Any]) -> _Runner:
+    if (plain := in_plain_arithmetic(graph)) is graph:
+        return _in_a_session(graph, known)
+
+    def converted(tensors: Mapping[str, Any], names: Sequence[str], to: Graph) -> Tensors:
+        changed = (name for name in names if plain.dtype(name) != graph.dtype(name))
+        return {**tensors, **{name: as_type(tensors[name], to.types[name].numpy) for name in changed}}
+
+    run = _in_a_session(plain, converted(known, graph.inputs, plain))
+    return lambda known: converted(run(converted(known, graph.inputs, plain)), graph.outputs, graph)
+
+
+def _in_a_session(graph: Graph, known: Mapping[str, Any]) -> _Runner:
     graph = replace(graph, nodes=tuple(_with_pads(graph, node) for node in graph.nodes))
     if any(map(_is_mispooled, graph.nodes)) or not _can_pass(graph, (*graph.inputs, *graph.outputs)):
         raise NotImplementedError("its types or attributes are not supported.")

@@ -19,6 +19,7 @@ from bisect_trt.graph.model import (
     unused_name,
 )
 from bisect_trt.graph.ops import (
+    DEQUANTIZES,
     FP32_ONLY,
     MEASURES,
     MOVES,
@@ -80,7 +81,7 @@ def pinned_to_fp32(graph: Graph, low: int | None = None) -> dict[str, str]:
     }
     for node in all_nodes(graph.nodes):
         sources = (graph.producer[name].op for name in node.reads if name in graph.producer)
-        if node.op in QUANTIZERS or "DequantizeLinear" in sources:
+        if node.op in QUANTIZERS or not DEQUANTIZES.isdisjoint(sources):
             pinned[node.name] = IS_QUANTIZED
         elif low in _REFUSED and node.op == "TensorScatter":
             pinned[node.name] = "its cache has to be an input of the engine, with no Cast between"

@@ -37,7 +37,16 @@ EXACT = MOVES | frozenset(
 # The smallest change of an operand can move their float result by a whole step.
 STEPS = frozenset({"Ceil", "Floor", "Hardmax", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"})
 MEASURES = frozenset({"Shape", "Size"})
-QUANTIZERS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"})
+# With those that ModelOpt writes in the domain "trt".
+QUANTIZES = frozenset(
+    """QuantizeLinear TRT_FP4DynamicQuantize TRT_FP8QuantizeLinear TRT_INT4QuantizeLinear
+    TRT_MXFP8DynamicQuantize""".split()  # noqa: SIM905
+)
+DEQUANTIZES = frozenset(
+    """DequantizeLinear TRT_FP4QDQ TRT_FP8DequantizeLinear TRT_INT4DequantizeLinear
+    TRT_MXFP8DequantizeLinear""".split()  # noqa: SIM905
+)
+QUANTIZERS = QUANTIZES | DEQUANTIZES | {"DynamicQuantizeLinear"}
 LOOKUPS = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"})
 # These take any number of operands.
 VARIADIC = frozenset({"Concat", "Max", "Mean", "Min", "Sum"})
@@ -81,6 +90,8 @@ def shape_operands(node: Node) -> Iterator[str]:
 def is_step(graph: Graph, node: Node) -> bool:
     """Whether a small change of a float can move the node's result by a whole step."""
     from_floats = node.op not in MEASURES and any(graph.dtype(name) in FLOAT_TYPES for name in node.reads)
+    if node.op in DEQUANTIZES:
+        return False
     return node.op in STEPS or (
         from_floats and any(graph.dtype(name) not in FLOAT_TYPES for name in node.writes)
     )

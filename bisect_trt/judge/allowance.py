@@ -165,6 +165,18 @@ class IndexAllowance(Allowance):
         return np.take_along_axis(self._candidates, within, axis)
 
 
+class CodeAllowance(Allowance):
+    """For a quantizer's whole numbers. One at a rounding boundary may take the next step, but only that."""
+
+    def __init__(self, expected: Array, held: Format) -> None:
+        super().__init__(expected, held, is_quantity=True)
+
+    def impossible(self, actual: Array) -> Array:
+        # Where a quantizer lies behind others, emulations move codes further, and so may the engine.
+        furthest = float(self._furthest.max(initial=0))
+        return self._errors(actual) > (MARGIN * furthest if furthest > 1 else 1)
+
+
 def typical_size(sizes: Array) -> float:
     # An odd stride does not fall in step with the tensor's axes.
     sample = sizes[:: sizes.size // _SAMPLED | 1]

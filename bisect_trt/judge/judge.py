@@ -25,9 +25,9 @@ from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import IS_QUANTIZED, widen
 from bisect_trt.graph.cut import ancestors, downstream, strictly_downstream
 from bisect_trt.graph.formats import format_of
-from bisect_trt.graph.model import FLOAT_TYPES, Graph, all_nodes
-from bisect_trt.graph.ops import RESHAPES, is_step, random_tensors, shape_operands
-from bisect_trt.judge.allowance import Allowance, IndexAllowance
+from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes
+from bisect_trt.graph.ops import QUANTIZES, RESHAPES, is_step, random_tensors, shape_operands
+from bisect_trt.judge.allowance import Allowance, CodeAllowance, IndexAllowance
 from bisect_trt.judge.noise import exact_tensors, perturbed
 from bisect_trt.judge.replay import Replay
 from bisect_trt.parallel import in_parallel
@@ -181,6 +181,8 @@ class _Judge:
     def _allowance(self, name: str, expected: Array) -> Allowance:
         case, held = self._case, format_of(self._graph.dtype(name))
         if not is_float(expected.dtype):
+            if case.graph.producer[name].op in QUANTIZES:
+                return CodeAllowance(expected, held)
             is_quantity = case.graph.producer[name].op == "Cast" and expected.dtype.kind != "b"
             return self._index_allowance(name, expected) or Allowance(expected, held, is_quantity)
         if name in case.marked:
@@ -220,8 +222,12 @@ class _Judge:
         return reordered(self._case.graph, tensors, expected, has_any_order, stop=self._given)
 
     def _widen_all(self, emulated: Tensors, gain: float = 1) -> None:
+        # Stronger noise flips more codes, but moves none further, so what follows is not scaled back.
+        behind = self._after(lambda node: node.op in QUANTIZES)
         emulated = self._in_order_of({name: self._suspects[name].expected for name in emulated}, emulated)
-        self._for_each(emulated, lambda name, array: self._suspects[name].widen(array, gain))
+        self._for_each(
+            emulated, lambda name, array: self._suspects[name].widen(array, 1 if name in behind else gain)
+        )
 
     def _accept_all(self) -> None:
         self._for_each({name: self._returned[name] for name in self._suspects}, self._accept)
@@ -239,7 +245,8 @@ class _Judge:
         exact = exact_tensors(self._case, self._given)
         for name in exact.intersection(self._suspects):
             self._reject(name, has_steps=False)
-        stepped = self._after_steps()
+        # A small change can move these by a whole step.
+        stepped = self._after(partial(is_step, self._graph))
         for draws in _DRAWS:
             if self._suspects:
                 self._draw(exact, draws)
@@ -266,13 +273,13 @@ class _Judge:
             for emulated in in_parallel(draw, lanes, len(lanes)):
                 self._widen_all(emulated, _GAIN)
 
-    def _after_steps(self) -> set[str]:
-        """Tensors that a small change can move by a whole step."""
+    def _after(self, is_wanted: Callable[[Node], bool]) -> set[str]:
+        """The tensors whose replay passes through such a node."""
         graph = self._graph
         steps = [
             name
             for outer in ancestors(graph, self._suspects, stop=self._given)
-            if any(is_step(graph, node) for node in all_nodes([outer]))
+            if any(map(is_wanted, all_nodes([outer])))
             for name in outer.writes
         ]
         return downstream(graph, steps, stop=self._given)

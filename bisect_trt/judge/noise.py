@@ -14,9 +14,20 @@ from bisect_trt.backends.emulator import emulate
 from bisect_trt.case.case import Case
 from bisect_trt.graph.additions import Additions
 from bisect_trt.graph.arrays import derived, rounded
+from bisect_trt.graph.cast import IS_QUANTIZED
 from bisect_trt.graph.formats import FP16, FP32, TF32_UNIT, Format, format_of
 from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes
-from bisect_trt.graph.ops import EXACT, MEASURES, MOVES, PRODUCTS, SUMS, seeded, shape_slots
+from bisect_trt.graph.ops import (
+    DEQUANTIZES,
+    EXACT,
+    MEASURES,
+    MOVES,
+    PRODUCTS,
+    QUANTIZES,
+    SUMS,
+    seeded,
+    shape_slots,
+)
 from bisect_trt.judge.allowance import typical_size
 from bisect_trt.judge.partial_sums import with_partial_sums_rounded
 from bisect_trt.judge.undefined import with_open_results_varied
@@ -132,7 +143,12 @@ def _fixed_operand_shape(case: Case, product: str) -> tuple[int, ...] | None:
 
 def _operand_noise(case: Case, exact: set[str], node: Node, slot: int) -> float:
     graph = case.typed
-    if node.op in MOVES | MEASURES or node.bodies or node.name in case.target.pinned:
+    if node.op in QUANTIZES:
+        # The division is in the scale's type, and may be a product with a rounded reciprocal.
+        units = (format_of(graph.dtype(name)).unit for name in node.inputs[:2])
+        return 0 if slot or graph.dtype(node.inputs[0]) not in FLOAT_TYPES else 2 * max(units)
+    is_pinned = case.target.pinned.get(node.name, IS_QUANTIZED) != IS_QUANTIZED
+    if node.op in MOVES | MEASURES | DEQUANTIZES or node.bodies or is_pinned:
         return 0
     name = node.inputs[slot]
     if graph.dtype(name) not in FLOAT_TYPES or name in graph.constants or slot in shape_slots(node):
