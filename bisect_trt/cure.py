@@ -80,6 +80,10 @@ class _Trial:
         self._observations, self._state = observations, state
         self._failing = observations.of(faults[0].sample)
         self._engine_faults = [fault for fault in faults if fault.verdict != "precision"]
+        blamed = {fault.node for fault in self._engine_faults}
+        # A tensor of a body can be looked at only in the unrolled copy.
+        views = (view for view in self._failing.views if blamed <= view.case.graph.position.keys())
+        self._watched = next(views, self._failing)
         # For a fault that comes and goes, one good run proves little.
         self._runs = RUNS_FOR_A_RATE if any(fault.intermittent for fault in faults) else 1
         self._outcomes: list[_Outcome] = []
@@ -117,10 +121,10 @@ class _Trial:
             return None
         outcomes = [self._outcome(each, remedy, 0) for each in self._observations.in_depth]
         return Cure(
-            keep_fp32=cured.graph.in_order(cured.target.keep_fp32),
+            keep_fp32=cured.kept,
             mark_outputs=remedy.mark_outputs,
             error=max(each.error for each in outcomes),
-            model=_fixed_model(cured, self._observations.samples.workload.model),
+            model=fixed_model(cured, self._observations.samples.workload.model),
             scores={name: scores for each in outcomes for name, scores in each.scores.items()},
             rewritten=remedy.rewrite,
             settings=remedy.settings,
@@ -142,7 +146,7 @@ class _Trial:
     def _nodes_for_precision(self, asks_engine: bool) -> tuple[str, ...] | None:
         """Each observation adds the nodes that it needs besides. None if one has no cure."""
         keep: tuple[str, ...] = ()
-        for each in self._observations:
+        for each in self._observations.views:
             if search := self._search(each, keep, asks_engine):
                 if not search.cure:
                     return None
@@ -168,14 +172,14 @@ class _Trial:
 
     def _tensors_to_watch(self) -> tuple[str, ...]:
         """What the outputs may never have shown has to be looked at directly, in a way that does show it."""
-        case, marks, nodes = self._failing.case, self._failing.marked.marks, list[str]()
+        case, marks, nodes = self._watched.case, self._watched.marked.marks, list[str]()
         for fault in self._engine_faults:
             # A site that showed the reproducer's fault gets the same remedy, and needs no look of its own.
             nodes += set(fault.repeats).difference(site[fault.node] for site in fault.sites)
             nodes += [fault.node] * (fault.seen == "marked")
         unseen = [
             name
-            for node in case.graph.in_order(nodes)
+            for node in case.graph.in_order(case.graph.position.keys() & nodes)
             for name in case.graph.node(node).writes
             if name in marks
         ]
@@ -189,7 +193,7 @@ class _Trial:
     def _holds(self, remedy: Remedy, watched: tuple[str, ...]) -> bool:
         trials = [(each, remedy) for each in self._observations]
         if watched:
-            trials.append((self._failing, Remedy.joined([remedy, Remedy(mark_outputs=watched)])))
+            trials.append((self._watched, Remedy.joined([remedy, Remedy(mark_outputs=watched)])))
         for observation, changes in trials:
             is_right = partial(self._is_right, observation, changes)
             # Once alone, since most remedies fail at once.
@@ -219,7 +223,7 @@ class _Trial:
         return self._state.cache.answer(("outcome", observation.case.key, criterion, remedy, attempt), work)
 
 
-def _fixed_model(case: Case, source: Model) -> onnx.ModelProto:
+def fixed_model(case: Case, source: Model) -> onnx.ModelProto:
     """The graph that ran, with the dynamic axes that the user's model has."""
     graph = case.build.graph
     types = dict(graph.types)

@@ -157,12 +157,16 @@ class _Speller:
         add = self._add
         length = add("Gather", add("Shape", self._data), np.int64([self._axis]))
         blocks = add("Div", add("Add", length, np.int64(self._block - 1)), np.int64(self._block))
-        return add("Reshape", scale, add("Concat", self._lengths_before(), blocks, self._lengths_after(), axis=0))
+        return add(
+            "Reshape", scale, add("Concat", self._lengths_before(), blocks, self._lengths_after(), axis=0)
+        )
 
     def _largest(self) -> str:
         """The largest size in each block."""
         add, axis = self._add, self._axis
-        shape = add("Concat", self._lengths_before(), np.int64([-1, self._block]), self._lengths_after(), axis=0)
+        shape = add(
+            "Concat", self._lengths_before(), np.int64([-1, self._block]), self._lengths_after(), axis=0
+        )
         blocks, within = add("Reshape", add("Abs", self._data), shape), [axis + (axis >= 0)]
         if self._graph.opsets[""] < _AXES_AS_OPERAND:
             return add("ReduceMax", blocks, axes=within, keepdims=0)

@@ -52,7 +52,8 @@ class Program:
         ends, start, size = [], 0, 0
         for end, node in enumerate(nodes[:-1], 1):
             size += sum(4 * graph.type_of(name).size for name in node.writes if name in self._wanted)
-            if (end - start >= _STRETCH_NODES or size >= _STRETCH_BYTES) and _can_pass(graph, node.writes):
+            is_full = end - start >= _STRETCH_NODES or size >= _STRETCH_BYTES
+            if (is_full and _can_pass(graph, node.writes)) or node.oracle or nodes[end].oracle:
                 ends.append(end)
                 start, size = end, 0
         self._stretches = _stretches(graph, nodes, ends, self._wanted) if nodes else []
@@ -79,6 +80,8 @@ class _Stretch:
 
     def run(self, known: Mapping[str, Any]) -> Tensors:
         graph = self._graph
+        if oracle := graph.nodes[0].oracle:
+            return oracle(graph, known)
         if not self._halves:
             try:
                 self._runner = self._runner or _in_onnxruntime(graph, known)

@@ -42,6 +42,8 @@ def is_tie(case: Case, node: Node) -> bool:
     graph = case.graph
     if node.bodies or case.static.issuperset(node.writes) or node.op.startswith(("Dequant", "DynamicQuant")):
         return False
+    if node.oracle:
+        return is_step(graph, node)
     if lists_rows(node):
         return True
     # onnxruntime cannot be fed the types that numpy lacks.

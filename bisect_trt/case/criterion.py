@@ -52,12 +52,15 @@ class Criterion:
     @staticmethod
     def of(case: Case, expected: Tensors, tolerance: Tolerance | None) -> "Criterion":
         pieces = {name: pieces_of(case, name) for name, array in expected.items() if is_float(array.dtype)}
-        ties = list(map(case.graph.node, case.ties))
+        every = list(map(case.graph.node, case.ties))
+        ties = [node for node in every if not node.oracle]
         # A TopK's values and a choice's operands matter only as far as later nodes or the user read them.
         choices = {node.writes[-1]: node for node in ties}
         added = {name for node in ties for name in (*node.reads, *node.writes)}
         deferred = added - choices.keys() - set(case.as_given.graph.outputs)
         deferred |= {node.writes[0] for node in ties if node.op == "TopK" and not node.attribute("sorted", 1)}
+        # A plugin's choices cannot be counted, so only its operands are held to the bound.
+        deferred |= {name for node in every if node.oracle for name in node.writes}
         return Criterion(expected, tolerance, pieces, choices, frozenset(deferred))
 
     @property

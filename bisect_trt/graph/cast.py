@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import onnx
 
+from bisect_trt.graph.bodies import held_together
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.model import (
     BFLOAT16,
@@ -95,14 +96,14 @@ def lower(graph: Graph, low: int, keep: Container[str], weak: bool = False) -> G
 
     A weakly typed engine never sees this graph, so with `weak` the opset does not hold it back.
     """
-    change, kept = {FLOAT: low}, _with_their_bodies(graph, keep)
+    change, kept = {FLOAT: low}, held_together(graph, keep)
     opset = onnx.defs.onnx_opset_version() if weak else None
     return retype(graph, lambda node: {} if node.name in kept else change, {}, opset)
 
 
 def raise_nodes(graph: Graph, names: Container[str]) -> Graph:
     """A node that has bodies is raised with them. One inside a body is raised alone."""
-    raised = _with_their_bodies(graph, names)
+    raised = held_together(graph, names)
     return retype(graph, lambda node: _RAISE if node.name in raised else _NO_CHANGE, {})
 
 
@@ -126,8 +127,9 @@ def left_in_fp32(source: Graph, typed: Graph, low: int, reasons: dict[str, str])
     opset = source.opsets.get("")
     return {
         node.name: reasons.get(node.name, f"{node.op} does not take {SUFFIXES[low]} at opset {opset}")
-        for node in typed.nodes
-        if node.name in source.position
+        for node in all_nodes(typed.nodes)
+        if node.name in source.at_any_depth
+        and not node.bodies
         and _has_floats(typed, node)
         and not any(typed.dtype(name) == low for name in (*node.inputs, *node.outputs))
     }
@@ -155,10 +157,6 @@ def with_boundary_casts(graph: Graph, outputs: Iterable[str] | None = None) -> G
 
 
 _NO_CHANGE: TypeChange = {}
-
-
-def _with_their_bodies(graph: Graph, names: Container[str]) -> set[str]:
-    return {node.name for node in all_nodes(outer for outer in all_nodes(graph.nodes) if outer.name in names)}
 
 
 def _has_floats(graph: Graph, node: Node) -> bool:

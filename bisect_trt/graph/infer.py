@@ -18,7 +18,9 @@ def infer_types(graph: Graph) -> Graph:
         types[name] = replace(types[name], shape=None)
     nodes = _with_stand_ins(graph, graph.nodes)
     skeleton, _ = to_skeleton(replace(graph, nodes=nodes, types=types))
-    custom = (name for node in nodes if node.domain for name in node.writes if name in types)
+    # Plugins often have no domain.
+    unknown = (node for node in nodes if node.domain or not onnx.defs.has(node.op))
+    custom = (name for node in unknown for name in node.writes if name in types)
     skeleton.graph.value_info.extend(value_info(name, types[name]) for name in custom)
     try:
         inferred = onnx.shape_inference.infer_shapes(skeleton, data_prop=True)

@@ -92,6 +92,8 @@ def is_step(graph: Graph, node: Node) -> bool:
     from_floats = node.op not in MEASURES and any(graph.dtype(name) in FLOAT_TYPES for name in node.reads)
     if node.op in DEQUANTIZES:
         return False
+    if node.oracle and "nms" in node.op.lower():
+        return True
     return node.op in STEPS or (
         from_floats and any(graph.dtype(name) not in FLOAT_TYPES for name in node.writes)
     )

@@ -68,7 +68,8 @@ def new_types(graph: Graph, node: Node, change: TypeChange, opset: int) -> tuple
         dtypes = [graph.dtype(name) for name in names]
         for slot, dtype in enumerate(dtypes):
             if dtype in change:
-                allowed = side(_slots(node.op, node.domain, opset, change[dtype]))
+                # An operator that onnx does not define takes whatever float type it is given.
+                allowed = (True,) if node.oracle else side(_slots(node.op, node.domain, opset, change[dtype]))
                 if allowed and allowed[min(slot, len(allowed) - 1)]:
                     dtypes[slot] = change[dtype]
         return dtypes

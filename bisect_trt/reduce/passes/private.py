@@ -124,7 +124,8 @@ def _private_attributes(graph: Graph, node: Node, lengths: set[int]) -> Iterator
         if not array.size or (schema and array.tolist() == _default(schema.attributes[key])):
             continue
         if kind in (AttributeProto.STRING, AttributeProto.STRINGS):
-            is_defining = all(_is_mode(key, bytes(text)) for text in array.flat)
+            # A torch call's text holds only its operator and its structure.
+            is_defining = node.domain == "aten" or all(_is_mode(key, bytes(text)) for text in array.flat)
         elif kind in (AttributeProto.INT, AttributeProto.INTS):
             is_structure = not _STRUCTURE_WORDS.isdisjoint(key.lower().split("_"))
             is_defining = is_structure or (array.size == 1 and _are_plain(array, lengths))
