@@ -1,4 +1,4 @@
-"""Moves a graph to a newer opset, with the same meaning and names."""
+"""Moves a graph to a newer opset, with the same meaning and names, in forms that every parser reads."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -12,7 +12,7 @@ from bisect_trt.graph.convert import all_graphs, to_graph
 from bisect_trt.graph.cut import mark
 from bisect_trt.graph.export import to_skeleton
 from bisect_trt.graph.infer import infer_types
-from bisect_trt.graph.model import Body, Graph, Node, TensorType, all_nodes, unused_name
+from bisect_trt.graph.model import Body, Graph, Node, all_nodes, unused_name
 from bisect_trt.graph.weights import WeightReader
 
 # Resize samples at the centres of pixels from here on.
@@ -20,26 +20,29 @@ _HALF_PIXEL_OPSET = 11
 # These work on all axes from the given one before this opset, and on that one alone from here on.
 _ROW_OPS = ("Hardmax", "LogSoftmax", "Softmax")
 _ONE_AXIS_OPSET = 13
+# GridSample's modes have new names from here on. Parsers before TensorRT 11.2 take those for "nearest".
+_NEW_MODES_OPSET = 20
 # GroupNormalization has a scale and bias for each group before this, and for each channel from here on.
 _PER_CHANNEL_OPSET = 21
 
 
 def needs_shapes(graph: Graph) -> bool:
     """Whether raising the opset depends on a shape that only running the graph gives."""
-    opset = graph.opsets[""]
-    ops = (*_ROW_OPS * (opset < _ONE_AXIS_OPSET), *["GroupNormalization"] * (opset < _PER_CHANNEL_OPSET))
-    shapes = (graph.type_of(node.inputs[0]).shape for node in graph.nodes if node.op in ops)
-    return any(shape is None or None in shape for shape in shapes)
+    shapes = (graph.type_of(node.inputs[0]).shape for node in graph.nodes if node.op in _ROW_OPS)
+    return graph.opsets[""] < _ONE_AXIS_OPSET and any(shape is None or None in shape for shape in shapes)
 
 
 def raise_opset(graph: Graph, version: int) -> Graph:
     """The graph at `version` or later. Where onnx cannot convert it, it stays as it is."""
     if graph.opsets.get("", version) >= version:
         return graph
+    if graph.opsets[""] < _NEW_MODES_OPSET <= version:
+        # No name for that mode is both valid and safe.
+        if any(_sampling_mode(node) == b"bicubic" for node in all_nodes(graph.nodes)):
+            return raise_opset(graph, _NEW_MODES_OPSET - 1)
+        graph = replace(graph, nodes=_each(graph.nodes, _bilinear_by_default))
     if graph.opsets[""] < _PER_CHANNEL_OPSET <= version:
-        if not (spread := _with_scales_per_channel(graph)):
-            return raise_opset(graph, _PER_CHANNEL_OPSET - 1)
-        graph = spread
+        graph = infer_types(replace(graph, nodes=_each(graph.nodes, partial(_on_groups, graph))))
     if graph.opsets[""] < _ONE_AXIS_OPSET <= version:
         graph = replace(graph, nodes=_each(graph.nodes, partial(_on_one_axis, graph)))
     # The converter replaces a retired operator, and keeps the name of its result only if that is an output.
@@ -93,21 +96,32 @@ def _on_one_axis(graph: Graph, node: Node) -> list[Node]:
     ]
 
 
-def _with_scales_per_channel(graph: Graph) -> Graph | None:
-    """The step that onnx's converter leaves out. None where a scale or the number of channels is unknown."""
-    nodes, constants, types = list(graph.nodes), dict(graph.constants), dict(graph.types)
-    for node in all_nodes(graph.nodes):
-        if node.op == "GroupNormalization":
-            shape, scales = graph.type_of(node.inputs[0]).shape or (), node.inputs[1:]
-            channels = shape[1] if len(shape) > 1 and node.name in graph.position else None
-            if not isinstance(channels, int) or not constants.keys() >= set(scales):
-                return None
-            spread = {name: unused_name(f"{name}_per_channel", types) for name in scales}
-            for name, copy in spread.items():
-                constants[copy] = np.repeat(constants[name], channels // max(constants[name].size, 1))
-                types[copy] = TensorType(graph.dtype(name), constants[copy].shape)
-            nodes[graph.position[node.name]] = node.reading(spread)
-    return replace(graph, nodes=tuple(nodes), constants=constants, types=types)
+def _sampling_mode(node: Node) -> bytes | None:
+    return node.attribute("mode", b"bilinear") if node.op == "GridSample" else None
+
+
+def _bilinear_by_default(node: Node) -> list[Node]:
+    if _sampling_mode(node) != b"bilinear":
+        return [node]
+    return [replace(node, attributes={key: value for key, value in node.attributes.items() if key != "mode"})]
+
+
+def _on_groups(graph: Graph, node: Node) -> list[Node]:
+    """As torch exports it. onnx cannot convert it, and parsers before TensorRT 10.9 misread its new form."""
+    if node.op != "GroupNormalization":
+        return [node]
+    sizes, groups, normal, shape = (
+        unused_name(f"{node.writes[0]}_{part}", graph.types) for part in ("sizes", "3d", "normal", "shape")
+    )
+    by_group = onnx.numpy_helper.from_array(np.array([0, node.attribute("num_groups", 1), -1], np.int64))
+    norm = Node(node.name, "InstanceNormalization", (groups, *node.inputs[1:]), (normal,))
+    return [
+        Node(f"{node.name}/Constant", "Constant", (), (sizes,)).with_attributes(value=by_group),
+        Node(f"{node.name}/Group", "Reshape", (node.inputs[0], sizes), (groups,)),
+        norm.with_attributes(epsilon=node.attribute("epsilon", 1e-5)),
+        Node(f"{node.name}/Shape", "Shape", node.inputs[:1], (shape,)),
+        Node(f"{node.name}/Reshape", "Reshape", (normal, shape), node.outputs),
+    ]
 
 
 def _name_added_nodes(converted: onnx.GraphProto, source: Graph) -> None:

@@ -7,6 +7,7 @@ name, and scripts/check_tensorrt_api.py holds them against NVIDIA's wheels.
 import ctypes
 import math
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,9 +15,12 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from functools import partial
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
 
 DataType = Enum("DataType", "FLOAT HALF BF16 INT8 UINT8 INT32 INT64 BOOL INT4")
 TensorIOMode = Enum("TensorIOMode", "INPUT OUTPUT")
@@ -28,7 +32,8 @@ LayerInformationFormat = Enum("LayerInformationFormat", "JSON")
 DynamicShapesKernelSpecializationStrategy = Enum(
     "DynamicShapesKernelSpecializationStrategy", "LAZY EAGER NONE"
 )
-TensorFormat = Enum("TensorFormat", "LINEAR CHW4")
+TensorFormat = Enum("TensorFormat", "LINEAR CHW4 CHW16 HWC")
+DeviceType = Enum("DeviceType", "GPU DLA")
 ExecutionContextAllocationStrategy = Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
 Status = IntEnum(
     "Status",
@@ -76,6 +81,9 @@ class Machine:
     nodes: list[Node] = field(default_factory=list)
     # From the bytes of each input to the outputs that get written. By default each copies the first input.
     compute: Callable[[dict[str, bytes]], dict[str, np.ndarray]] | None = None
+    # Sees each model and its path before the parser does, and each timing cache as a build fills it.
+    on_parse: Callable[[bytes, str], None] = lambda model, path: None
+    time_tactics: Callable[[bytes], bytes] = lambda entries: entries + b"+"
     # Output shapes that follow from the inputs', or functions of those. Any other -1 depends on the data.
     inferred_shapes: dict[str, tuple[int, ...] | Callable | None] = field(default_factory=dict)
     debug_tensors: dict[str, np.ndarray] = field(default_factory=dict)
@@ -99,8 +107,9 @@ class Machine:
     loaded_caches: list[bytes] = field(default_factory=list)
     # Of the engine that was last built: for each profile, the least, best and greatest of each input.
     profiles: list[dict[str, tuple]] = field(default_factory=list)
-    # The context that is executing: its kernels' strategy, and the scratch memory that it was given.
+    # The context that is executing: its kernels' strategy, its inputs' shapes and its scratch memory.
     strategy: str = ""
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     scratch: np.ndarray | None = None
     tf32_override: str | None = None
     network: object = None
@@ -218,6 +227,26 @@ class Strict:
         super().__setattr__(name, value)
 
 
+def check_readable(serialized, version):
+    """The parsers of TensorRT 10 and 11 misread these valid nodes, or refuse them."""
+    try:
+        model = onnx.load_from_string(serialized)
+    except DecodeError:  # Most tests pass no real model.
+        return
+    opset = next(entry.version for entry in model.opset_import if not entry.domain)
+    for node in model.graph.node:
+        given = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+        match node.op_type:
+            case "GridSample" if version < (11, 2):
+                assert given.get("mode") not in (b"linear", b"cubic"), "it would sample the nearest pixel"
+            case "GroupNormalization" if version < (10, 9):
+                assert opset < 21, "it would take a scale for each channel as one for each group"
+            case "ScatterND" if version < (10, 9):
+                assert "reduction" not in given, "it refuses even the reduction 'none'"
+            case "Split":
+                assert len(node.input) == 1 or "num_outputs" not in given, "it takes sizes or their number"
+
+
 class InvalidDims:
     def __len__(self):
         return -1
@@ -261,7 +290,17 @@ def make_tensorrt(machine, name, version):
         )
 
     class ILogger:
-        Severity = IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO", start=0)
+        Severity = IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
+
+    class Logger(ILogger):
+        INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = ILogger.Severity
+
+        def __init__(self, min_severity):
+            self._least = min_severity
+
+        def log(self, severity, msg):
+            if severity <= self._least:
+                print(msg, file=sys.stderr)
 
     class IOutputAllocator:
         def __init__(self):
@@ -271,7 +310,7 @@ def make_tensorrt(machine, name, version):
         pass
 
     def init_libnvinfer_plugins(logger, namespace):
-        loggers.append(logger)
+        loggers[:] = [logger]
         return True
 
     class IPluginRegistry(Strict):
@@ -297,6 +336,7 @@ def make_tensorrt(machine, name, version):
         type: LayerType
         num_inputs: int
         num_outputs: int
+        name: str
 
         def get_input(self, index):
             return wrap(self._node.inputs[index])
@@ -311,7 +351,8 @@ def make_tensorrt(machine, name, version):
                 assert not machine.network._strong
                 self._node.precision = dtype
 
-            precision = property(fset=_set_precision)
+            precision = property(lambda self: self._node.precision, _set_precision)
+            precision_is_set = property(lambda self: self._node.precision is not None)
 
             def set_output_type(self, index, dtype):
                 assert not machine.network._strong
@@ -332,7 +373,10 @@ def make_tensorrt(machine, name, version):
         def get_layer(self, index):
             node = machine.nodes[index]
             counts = {"num_inputs": len(node.inputs), "num_outputs": len(node.outputs)}
-            return ILayer(_node=node, metadata=node.metadata, type=LayerType[node.type], **counts)
+            names = {"name": f"layer {index}", "metadata": node.metadata}
+            return ILayer(_node=node, type=LayerType[node.type], **names, **counts)
+
+        __getitem__ = get_layer
 
         if unfused:
 
@@ -346,9 +390,15 @@ def make_tensorrt(machine, name, version):
         def __init__(self, network, logger):
             super().__init__(_network=network, num_errors=int("parse" in machine.failures))
 
-        def parse(self, model, path):
+        def parse_from_file(self, model):
+            return self.parse(Path(model).read_bytes(), model)
+
+        def parse(self, model, path=None):
             assert isinstance(model, bytes)
+            if not rtx:
+                check_readable(model, number)
             machine.model_path = path
+            machine.on_parse(model, path)
             vars(self._network).update(num_inputs=len(machine.inputs), num_layers=len(machine.nodes))
             return succeeds("parse")
 
@@ -376,7 +426,11 @@ def make_tensorrt(machine, name, version):
     class IBuilderConfig(Strict):
         _writable = ("builder_optimization_level", "profiling_verbosity")
         builder_optimization_level = 3
-        profiling_verbosity = _workspace = _profile = None
+        profiling_verbosity = _workspace = _profile = _tactics = None
+        num_optimization_profiles = property(lambda self: int(self._profile is not None))
+
+        def get_flag(self, flag):
+            return flag.name in self._flags
 
         def set_flag(self, flag):
             assert flag.name in ("TF32", "DISABLE_COMPILATION_CACHE") or not machine.network._strong
@@ -393,17 +447,19 @@ def make_tensorrt(machine, name, version):
             return 0
 
         if not rtx:
+            DLA_core, default_device_type = -1, DeviceType.GPU
 
             def create_timing_cache(self, serialized_timing_cache):
                 return ITimingCache(_entries=serialized_timing_cache)
 
             def set_timing_cache(self, cache, ignore_mismatch):
                 machine.loaded_caches.append(cache._entries)
-                cache._entries += b"+"
+                self._tactics = cache
                 return True
 
     class Builder(Strict):
         def __init__(self, logger):
+            loggers[:] = loggers or [logger]
             if not succeeds("start"):
                 raise TypeError("pybind11::init(): factory function returned nullptr")
 
@@ -424,6 +480,8 @@ def make_tensorrt(machine, name, version):
                 assert -1 not in tensor.shape or tensor.name in config._profile._shapes
                 assert not tensor.is_shape or tensor.name in config._profile._values
             machine.profiles = [config._profile._shapes | config._profile._values] if config._profile else []
+            tactics = config._tactics or ITimingCache(_entries=b"")
+            tactics._entries = machine.time_tactics(tactics._entries)
             machine.tf32_override = os.environ.get("NVIDIA_TF32_OVERRIDE")
             return IHostMemory(PLAN) if succeeds("build") else None
 
@@ -527,6 +585,10 @@ def make_tensorrt(machine, name, version):
 
     class IExecutionContext(Strict):
         _profile, _scratch = 0, None
+        active_optimization_profile = property(lambda self: self._profile)
+
+        def get_tensor_address(self, name):
+            return self._addresses.get(name, 0)
 
         def set_optimization_profile_async(self, profile_index, stream_handle):
             assert 0 <= profile_index < len(machine.profiles) and stream_handle == STREAM
@@ -540,7 +602,7 @@ def make_tensorrt(machine, name, version):
             return True
 
         def get_tensor_shape(self, name):
-            for tensor in machine.inputs:
+            for tensor in machine.inputs if find(name) in machine.outputs else ():
                 assert -1 not in self._shapes.get(tensor.name, tensor.shape), "an input has no shape yet"
                 if tensor.is_shape:
                     values = np.frombuffer(self._read(tensor), np.int64).tolist()
@@ -597,7 +659,7 @@ def make_tensorrt(machine, name, version):
                 return False
             if self._scratch is None:
                 self._scratch = np.zeros(100, np.uint8)
-            machine.strategy, machine.scratch = self._strategy, self._scratch
+            machine.strategy, machine.shapes, machine.scratch = self._strategy, self._shapes, self._scratch
             if machine.network and machine.network._unfused and self.unfused_tensors_debug_state:
                 self._report_debug_tensors()
             data = {tensor.name: self._read(tensor) for tensor in machine.inputs}
@@ -616,17 +678,19 @@ def make_tensorrt(machine, name, version):
 
     members = [
         *(DataType, TensorIOMode, TensorLocation, LayerType, MemoryPoolType, ProfilingVerbosity),
-        TensorFormat,
+        *(TensorFormat, Logger),
         *(LayerInformationFormat, NetworkDefinitionCreationFlag, BuilderFlag, ILogger, IOutputAllocator),
         *(IDebugListener, init_libnvinfer_plugins, get_plugin_registry, IPluginRegistry, IHostMemory),
         *(ITensor, ILayer, INetworkDefinition, OnnxParser, IOptimizationProfile, IBuilderConfig, Builder),
         *(Runtime, EngineInspector, ICudaEngine, IExecutionContext),
         *((IRuntimeConfig, IRuntimeCache, DynamicShapesKernelSpecializationStrategy) if rtx else ()),
         *((ExecutionContextAllocationStrategy,) if rtx else ()),
-        *(() if rtx else (ITimingCache,)),
+        *(() if rtx else (ITimingCache, DeviceType)),
     ]
     module = ModuleType(name)
     vars(module).update({member.__name__: member for member in members})
+    module.float32, module.float16 = DataType.FLOAT, DataType.HALF
+    module.int32, module.int8 = DataType.INT32, DataType.INT8
     module.__version__ = version
     module.__spec__ = ModuleSpec(name, None, origin="fake")
     return module
