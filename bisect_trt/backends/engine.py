@@ -187,7 +187,7 @@ class Engine:
         return self._run_all(*self._saved_job(path), samples)
 
     def saved_profile(self, path: Path) -> Profile:
-        """The first profile of a serialised engine."""
+        """The shapes that a serialised engine takes for each input, under its first profile."""
         job, timeout = self._saved_job(path)
         return self._sent(replace(job, execute=False), timeout, False).profile
 

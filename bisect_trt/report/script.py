@@ -8,7 +8,7 @@ from bisect_trt.graph.convert import to_graph
 from bisect_trt.graph.other_inputs import inputs_to_vary
 from bisect_trt.graph.weights import WeightReader
 from bisect_trt.messages import steady_parts
-from bisect_trt.races import attempts_for
+from bisect_trt.races import AFTER_OTHER_INPUTS, attempts_for
 from bisect_trt.report import layout
 from bisect_trt.report.bindings import binding_types, output_types, spare_tolerance
 from bisect_trt.report.commands import plugin_files
@@ -29,7 +29,9 @@ def repro_script(result: Result, verdict: Verdict, reproducer: Reproducer) -> st
     saved_types = {name: widened(array).dtype.name for name, array in reproducer.expected.items()}
     compares = verdict in ("miscompile", "precision")
     # Only a steady wrong result is known to show in the first execution.
-    is_plain = compares and reproducer.failures == reproducer.runs
+    is_plain = (
+        compares and reproducer.failures == reproducer.runs and reproducer.condition != AFTER_OTHER_INPUTS
+    )
     runs_again = result.runtime.is_tensorrt and not is_plain
     constants = {
         "profile": {each.input: (each.min, each.opt, each.max) for each in reproducer.profile},
@@ -51,7 +53,7 @@ def repro_script(result: Result, verdict: Verdict, reproducer: Reproducer) -> st
         compares=compares,
         runs_again=runs_again,
         has_fallbacks=result.backend == "tensorrt-rtx" and bool(reproducer.profile),
-        has_tactics=False,
+        has_tactics=bool(reproducer.tactics),
         runs=not reproducer.from_builder,
         has_bf16="bfloat16"
         in [dtype.name for dtype in binding_types([*graph.input, *graph.output]).values()],

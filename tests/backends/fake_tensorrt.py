@@ -20,7 +20,6 @@ from types import ModuleType
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 DataType = Enum("DataType", "FLOAT HALF BF16 INT8 UINT8 INT32 INT64 BOOL INT4")
 TensorIOMode = Enum("TensorIOMode", "INPUT OUTPUT")
@@ -229,18 +228,15 @@ class Strict:
 
 def check_readable(serialized, version):
     """The parsers of TensorRT 10 and 11 misread these valid nodes, or refuse them."""
-    try:
-        model = onnx.load_from_string(serialized)
-    except DecodeError:  # Most tests pass no real model.
-        return
-    opset = next(entry.version for entry in model.opset_import if not entry.domain)
+    model = onnx.load_from_string(serialized)
+    opsets = {entry.domain: entry.version for entry in model.opset_import}
     for node in model.graph.node:
         given = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
         match node.op_type:
             case "GridSample" if version < (11, 2):
                 assert given.get("mode") not in (b"linear", b"cubic"), "it would sample the nearest pixel"
             case "GroupNormalization" if version < (10, 9):
-                assert opset < 21, "it would take a scale for each channel as one for each group"
+                assert opsets[""] < 21, "it would take a scale for each channel as one for each group"
             case "ScatterND" if version < (10, 9):
                 assert "reduction" not in given, "it refuses even the reduction 'none'"
             case "Split":

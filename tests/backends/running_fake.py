@@ -54,7 +54,7 @@ class Engine:
         def tensor(name):
             kind = graph.declared.get(name, graph.type_of(name))
             shape = tuple(axis if isinstance(axis, int) else -1 for axis in kind.shape or ())
-            return Tensor(name, shape, TYPES.get(kind.numpy.name, "FLOAT"))
+            return Tensor(name, shape, TYPES[kind.numpy.name] if kind.dtype else "FLOAT")
 
         machine.inputs, machine.outputs = [*map(tensor, graph.inputs)], [*map(tensor, graph.outputs)]
         machine.nodes = [

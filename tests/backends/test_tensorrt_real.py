@@ -14,7 +14,7 @@ from bisect_trt.backends.tensorrt.build import build_error, build_plan
 from bisect_trt.backends.tensorrt.caches import Caches
 from bisect_trt.backends.tensorrt.library import Library, import_tensorrt
 from bisect_trt.errors import InputError, MachineError, NoGpuError
-from bisect_trt.settings import Settings
+from bisect_trt.settings import Settings, ShapeRange
 
 needs_rtx = pytest.mark.skipif("tensorrt-rtx" not in installed(), reason="tensorrt-rtx is not installed")
 X = np.array([-1, 2, -3, 4], np.float32)
@@ -195,3 +195,55 @@ def test_inspection(runner, monkeypatch):
         assert any(
             np.allclose(product, wanted, rtol=1e-3) for product in products for wanted in (x @ x, weights)
         )
+
+
+PRODUCT = "(float[n, 256] x, float[256, 256] w) => (float[n, 256] y) { y = MatMul(x, w) }"
+RANGE = (ShapeRange("x", (1, 256), (128, 256), (512, 256)),)
+
+
+def product_feeds(rows):
+    random = np.random.default_rng(rows)
+    return {name: random.standard_normal((n, 256), np.float32) for name, n in (("x", rows), ("w", 256))}
+
+
+def product_error(run, feeds):
+    right = feeds["x"].astype(float) @ feeds["w"]
+    return np.linalg.norm(run.outputs["y"] - right) / np.linalg.norm(right)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reuse_caches", [True, False])
+@pytest.mark.parametrize("profile", [(), RANGE])
+def test_one_process_builds_with_and_without_tf32(runner, reuse_caches, profile):
+    feeds = product_feeds(256)
+    for tf32 in (False, True, False, True):
+        settings = Settings(tf32=tf32, profile=profile)
+        run = runner.run(Job(serialized(PRODUCT), ".", feeds, settings, reuse_caches=reuse_caches))
+        errors = [product_error(each, feeds) for each in run.executions]
+        assert (max(errors) > 1e-5) == tf32, errors
+
+
+@pytest.mark.gpu
+def test_a_saved_engine_runs_on_many_shapes(runner, tmp_path):
+    samples, path = [product_feeds(rows) for rows in (3, 512, 1)], tmp_path / "a.engine"
+    library = Library(runner.name, import_tensorrt(runner.name))
+    plan = bytes(build_plan(library, Job(serialized(PRODUCT), ".", samples[0], Settings(profile=RANGE))))
+
+    def run_saved(content, *feeds):
+        path.write_bytes(content)
+        return runner.run(
+            Job(b"", ".", feeds[0], Settings(), more_feeds=feeds[1:], saved=str(path), varied=())
+        )
+
+    run = run_saved(plan, *samples)
+    assert run.profile == RANGE
+    assert all(
+        product_error(each, feeds) < 1e-3 for each, feeds in zip((run, *run.more), samples, strict=True)
+    )
+    for content, rows, message in [
+        (plan, 513, r"has the shape \[513, 256\], and the engine was built for"),
+        (plan[: len(plan) // 2], 3, "cannot load"),
+        (serialized(PRODUCT), 3, "is not a TensorRT engine"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            run_saved(content, product_feeds(rows))

@@ -58,7 +58,7 @@ def start(install):
 
 
 def job(settings=None, feeds=None, **options):
-    return Job(b"model", "/weights", feeds or {"x": X}, settings or Settings(), **options)
+    return Job(b"", "/weights", feeds or {"x": X}, settings or Settings(), **options)
 
 
 def test_importing_loads_nothing_heavy():

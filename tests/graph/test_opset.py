@@ -1,10 +1,12 @@
-"""Old opsets: raising one changes neither the meaning nor the names."""
+"""Old opsets: raising one changes neither the meaning nor the names, even to the oldest parser."""
 
 import numpy as np
 import onnxruntime
 import pytest
 
-from tests.graph.models import BFLOAT16, FLOAT, case_of, parse
+from bisect_trt.graph.export import to_model
+from tests.backends.fake_tensorrt import check_readable
+from tests.graph.models import BFLOAT16, case_of, parse
 
 WEIGHTS = {
     "scales": np.float32([1, 1, 1.5, 2]),
@@ -14,6 +16,7 @@ WEIGHTS = {
     "group": np.float32([0.5, 2]),
     "grid": np.float32([[[[0.3, -0.4], [0.9, 0.1]]]]),
     "boxes": np.float32([[0, 0, 2, 1.5]]),
+    "rows": np.int64([[0]]),
     "batch": np.int64([0]),
 }
 NODES = [
@@ -36,7 +39,10 @@ NODES = [
     (11, "MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(x)"),
     (13, "ReduceMean<axes=[1,2]>(x)"),
     (13, "Split<axis=1>(x)"),
-    (16, 'GridSample<mode="bicubic">(x, grid)'),
+    (13, "ScatterND(x, rows, x)"),
+    (11, "Split<axis=1, split=[4]>(x)"),
+    (16, 'GridSample<mode="bilinear">(x, grid)'),
+    (16, 'GridSample<mode="nearest">(x, grid)'),
     (17, "GlobalLpPool(x)"),
     (18, "GroupNormalization<num_groups=2>(x, group, group)"),
 ]
@@ -52,13 +58,47 @@ def test_raising_the_opset_keeps_values_and_names(opset, node):
     assert {name.partition("/")[0] for name in subject.node_names} == {"A", "Y"}
     assert (subject.graph.node("Y").inputs, subject.graph.outputs) == (("a",), ("y",))
     assert subject.typed.dtype(subject.typed.node("Y").inputs[0]) == BFLOAT16
+    check_readable(to_model(subject.build.graph).SerializeToString(), (10, 0))
 
 
-def test_a_group_norm_that_cannot_be_converted_holds_the_opset_back():
-    text = """(float[1,4,3] x, float[2] group) => (float[1,4,3] y) {
-        a = GroupNormalization<num_groups=2>(x, group, group)  y = Cos(a) }"""
-    typed = case_of(parse(text, 18), None, "bf16").typed
-    assert (typed.opsets[""], typed.dtype("a"), typed.dtype("y")) == (20, BFLOAT16, FLOAT)
+def test_bicubic_sampling_holds_the_opset_back():
+    text = (
+        """(float[1,4,3,3] x) => (float[1,4,1,2] y) { a = GridSample<mode="bicubic">(x, grid)  y = Neg(a) }"""
+    )
+    typed = case_of(parse(text, 16, **WEIGHTS), None, "bf16").typed
+    assert (typed.opsets[""], typed.node("A").attribute("mode"), typed.dtype("y")) == (
+        19,
+        b"bicubic",
+        BFLOAT16,
+    )
+
+
+@pytest.mark.parametrize(
+    ("opset", "node", "fixed_in"),
+    [
+        (20, 'GridSample<mode="linear">(x, grid)', (11, 2)),
+        (21, "GroupNormalization<num_groups=2>(x, c, c)", (10, 9)),
+    ],
+)
+def test_the_fake_knows_what_old_parsers_misread(opset, node, fixed_in):
+    model = parse(f"(float[1,4,3,3] x) => (float[n,c,h,w] y) {{ y = {node} }}", opset).SerializeToString()
+    check_readable(model, fixed_in)
+    with pytest.raises(AssertionError, match="it would"):
+        check_readable(model, (fixed_in[0], fixed_in[1] - 1))
+
+
+def test_a_group_norm_in_a_body_with_scales_that_are_fed_is_raised_too():
+    text = """(float[2,4,3] x, float[2] group, bool flag) => (float[2,4,3] y) {
+        b = If(flag) <then_branch = g () => (float[2,4,3] a) {
+                          a = GroupNormalization<num_groups=2>(x, group, group) },
+                      else_branch = h () => (float[2,4,3] n) { n = Neg(x) }>
+        y = Cos(b) }"""
+    x = np.random.default_rng(0).standard_normal((2, 4, 3), np.float32)
+    feeds, model = {"x": x, "group": WEIGHTS["group"], "flag": np.array(True)}, parse(text, 18)
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    subject = case_of(model, feeds, "bf16")
+    np.testing.assert_allclose(subject.expected["y"], expected, atol=1e-5)
+    assert (subject.typed.opsets[""], subject.typed.dtype("y")) == (22, BFLOAT16)
 
 
 @pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax"])

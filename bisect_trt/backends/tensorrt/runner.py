@@ -89,7 +89,7 @@ class TensorRTRunner:
         from bisect_trt.backends.tensorrt.build import build_plan
         from bisect_trt.backends.tensorrt.context import ExecutionError
         from bisect_trt.backends.tensorrt.execute import run_engine
-        from bisect_trt.backends.tensorrt.saved import check_fit, load_engine, profile_at, read_plan
+        from bisect_trt.backends.tensorrt.saved import check_fit, input_ranges, load_engine, read_plan
 
         library, gpu, plan = self._library, self._gpu, None
         kernels = self._caches if job.reuse_caches else None
@@ -99,7 +99,7 @@ class TensorRTRunner:
             if job.saved:
                 engine = load_engine(library, plan := read_plan(job.saved), job.saved)
                 if not job.execute:
-                    return Run(profile=profile_at(library.trt, engine, 0))
+                    return Run(profile=input_ranges(library.trt, engine))
                 profile = check_fit(library.trt, engine, (job.feeds, *job.more_feeds))
                 job = replace(job, settings=replace(job.settings, profile=profile))
             else:

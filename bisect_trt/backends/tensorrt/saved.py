@@ -67,6 +67,13 @@ def profile_at(trt: Any, engine: Any, index: int) -> Profile:
     )
 
 
+def input_ranges(trt: Any, engine: Any) -> Profile:
+    """Of every input, under the first profile."""
+    ranged = {each.input: each for each in profile_at(trt, engine, 0)}
+    shapes = {name: tuple(engine.get_tensor_shape(name)) for name in io_names(engine, trt.TensorIOMode.INPUT)}
+    return tuple(ranged.get(name) or ShapeRange(name, shape, shape, shape) for name, shape in shapes.items())
+
+
 def fitting_profile(trt: Any, engine: Any, feeds: Tensors) -> int:
     """The index of the first of the engine's profiles that takes these inputs."""
     misfits = []
