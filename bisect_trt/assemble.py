@@ -9,6 +9,7 @@ from bisect_trt.graph.formats import BF16, FP16, FP32, Format
 from bisect_trt.judge.observation import Observation, Observations
 from bisect_trt.locate.layers import layer_of
 from bisect_trt.notes import all_notes
+from bisect_trt.opaque.report import refusals, with_the_whole_model
 from bisect_trt.result import Cure, Finding, Result, TensorRow, Verdict
 from bisect_trt.settings import Precision
 from bisect_trt.state import RunState
@@ -24,6 +25,10 @@ def assemble(
     position = {name: at for at, name in enumerate(observations.of(0).case.as_given.graph.at_any_depth)}
     findings = [_completed(finding, observations, cure) for finding in found]
     findings.sort(key=lambda finding: (finding.harmless, not finding.verified, position[finding.node]))
+    opaque = workload.opaque
+    if opaque and all(finding.harmless for finding in findings):
+        findings[:0] = refusals(opaque)
+    unjudged = (*workload.unobserved, *(opaque.unjudged if opaque else ()), *(opaque.lost_outputs if opaque else ()))
     verdicts = sorted((each.verdict for each in findings if not each.harmless), key=_GRAVEST_FIRST.index)
     observation = observations.of(findings[0].sample if findings else 0)
     target = observation.case.target
@@ -32,7 +37,7 @@ def assemble(
     tensors = tuple(_tensor_rows(observation.views[0]))
     fp32_model = workload.original if target.is_typed else workload.model
     # With no output to compare, nothing shows that the model is right.
-    is_tested = not engine.fallback and bool(outputs)
+    is_tested = not engine.fallback and bool(outputs) and not unjudged
     state.progress.begin("done")
     return Result(
         verdict=verdicts[0] if verdicts else "healthy" if is_tested else "untested",
@@ -40,13 +45,14 @@ def assemble(
         precision=_LOW_PRECISIONS.get(target.format, "tf32" if target.settings.tf32 else "fp32"),
         runtime=engine.runtime,
         settings=target.settings,
-        node_count=len(position),
+        node_count=len(opaque.model.graph.at_any_depth if opaque else position),
         findings=tuple(_of_users_sample(finding, observations) for finding in findings),
-        cure=cure,
+        cure=cure and with_the_whole_model(cure, workload, observation.case),
         outputs=outputs,
         tensors=tensors,
         left_in_fp32=_nodes_left_in_fp32(observation),
         notes=notes,
+        unjudged=tuple(dict.fromkeys(unjudged)),
         samples=len(workload.samples),
         sample=observation.sample if observations.samples.is_users(observation.sample) else 0,
         fallback=engine.fallback,
@@ -62,10 +68,12 @@ def _completed(finding: Finding, observations: Observations, cure: Cure | None) 
     # A loss of precision that the cure could leave as it is did no harm.
     harmful = cure.keep_fp32 if cure and finding.verdict == "precision" else finding.repeats
     repeats = tuple(name for name in finding.repeats if name in harmful)
-    layer = layer_of(finding.node, observations.of(finding.sample).inspected().layers)
+    observation = observations.of(finding.sample)
+    layer = layer_of(finding.node, observation.inspected().layers)
     return replace(
         finding,
         repeats=repeats,
+        is_plugin=observation.case.as_given.graph.node(finding.node).oracle is not None,
         layer=layer.name if layer else None,
         module=observations.samples.workload.model.modules.get(finding.node),
     )

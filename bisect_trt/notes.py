@@ -22,6 +22,7 @@ from bisect_trt.graph.ops import is_random
 from bisect_trt.judge.allowance import MARGIN
 from bisect_trt.judge.observation import Observation, Observations
 from bisect_trt.locate.screen import is_healthy_throughout
+from bisect_trt.opaque.report import opaque_notes, other_domain_notes
 from bisect_trt.parallel import Stopped, checkpoint
 from bisect_trt.precision.faults import precision_faults
 from bisect_trt.precision.search import Fp32Search
@@ -51,6 +52,10 @@ def all_notes(
     is_faulty = any(not finding.harmless for finding in findings)
     yield from _run_notes(observations.samples.workload, shown, cure)
     yield from _profile_notes(observations)
+    if opaque := observations.samples.workload.opaque:
+        yield from opaque_notes(opaque, has_cure=bool(cure))
+    if not observations.samples.workload.is_from_torch:
+        yield from other_domain_notes(shown.case)
     if any(finding.verdict == "precision" for finding in findings):
         with suppress(Stopped):
             faults = ((each, precision_faults(each, state)) for each in observations.views)

@@ -12,6 +12,7 @@ from bisect_trt.cure import find_cure
 from bisect_trt.errors import MachineError
 from bisect_trt.locate.screen import observe_samples
 from bisect_trt.locate.suspects import locate
+from bisect_trt.opaque.resolve import past_opaque_nodes
 from bisect_trt.parallel import Stopped, outlasting_an_interrupt, stoppable
 from bisect_trt.prefetch import prefetching
 from bisect_trt.result import Finding, Result
@@ -61,7 +62,7 @@ def run_pipeline(
 
     try:
         workload = prepare(model, inputs, state.options)
-        running = stoppable(partial(steps, workload, state), state.stop_flag)
+        running = stoppable(lambda: steps(past_opaque_nodes(workload, state.engine), state), state.stop_flag)
         return outlasting_an_interrupt(running, interrupt)
     except Stopped:
         if interrupted.is_set():

@@ -175,6 +175,8 @@ class Finding:
     repeats: tuple[str, ...] = ()
     # "marked": seen only with tensors marked as outputs. "unmarked": marking them hides it.
     seen: Literal["always", "marked", "unmarked"] = "always"
+    # The node's operator is one that the reference does not have.
+    is_plugin: bool = False
     # For a node in a body, what it is inside, the outermost first.
     within: tuple[Enclosure, ...] = ()
     # The fused engine layer and the torch module that hold the node, where known.
@@ -365,6 +367,8 @@ class Result:
     left_in_fp32: dict[str, str] = field(default_factory=dict)
     # Whole sentences: made-up inputs, risks that only the emulator shows, TF32, the other 16-bit type.
     notes: tuple[str, ...] = ()
+    # Outputs and nodes that could not be judged. With any, the verdict is not healthy.
+    unjudged: tuple[str, ...] = ()
     samples: int = 1
     # The index of the sample that shows the findings.
     sample: int = 0

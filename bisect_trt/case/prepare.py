@@ -4,12 +4,13 @@ import difflib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, cast
 
 from bisect_trt.backends.choose import tensorrt_name
+from bisect_trt.backends.protocol import Failure
 from bisect_trt.case.case import Case, Reference, Target
 from bisect_trt.case.criterion import Criterion
 from bisect_trt.case.determinism import with_fixed_draws
@@ -25,6 +26,7 @@ from bisect_trt.graph.cast import (
     with_opset_for,
     with_valid_types,
 )
+from bisect_trt.graph.ends import ending_at
 from bisect_trt.graph.formats import BF16, FP32, format_named, format_of
 from bisect_trt.graph.from_torch import export_module
 from bisect_trt.graph.load import Model, load_model
@@ -43,6 +45,24 @@ _OLDEST_OPSET = 9
 
 
 @dataclass(frozen=True)
+class Opaque:
+    """What became of the nodes that the reference cannot run."""
+
+    # With all its nodes.
+    model: Model
+    # By where their true results come from.
+    by_engine: list[str] = field(default_factory=list)
+    by_reference: list[str] = field(default_factory=list)
+    unjudged: list[str] = field(default_factory=list)
+    # Those that the engine takes only in fp32, and those that it cannot run.
+    pinned: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
+    # All nodes that were cut out, and the outputs that went with them.
+    dropped: tuple[str, ...] = ()
+    lost_outputs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Workload:
     model: Model
     samples: Sequence[Tensors]
@@ -56,6 +76,7 @@ class Workload:
     # The user's, by output.
     metrics: Mapping[str, list[Metric]]
     profile: Profile = ()
+    opaque: Opaque | None = None
 
     @property
     def tolerance(self) -> Tolerance | None:
@@ -70,6 +91,11 @@ class Workload:
         return [name for name in outputs if name in lacking]
 
     def case(self, feeds: Tensors, precision: Precision | None, can_type_weakly: bool = False) -> Case:
+        graph, target = self.plan(feeds, precision, can_type_weakly)
+        case = Case.of(graph, feeds, target)
+        return case if self.observed else with_fixed_draws(case)
+
+    def plan(self, feeds: Tensors, precision: Precision | None, can_type_weakly: bool) -> tuple[Graph, Target]:
         check_within(self.profile, feeds)
         graph = raise_opset(self.model.fitted(feeds), _OLDEST_OPSET)
         own = own_low_type(graph)
@@ -107,17 +133,25 @@ class Workload:
         )
         keep = frozenset(name for pattern in self.options.keep_fp32 for name in _matching(graph, pattern))
         pinned = pinned_to_fp32(graph, None if own or is_weak else held.dtype)
+        pinned |= self.opaque.pinned if self.opaque else {}
         # Only TensorRT's own workers are sure to have it off, unless the user says so of their engine.
         is_tensorrt = not self.observed and tensorrt_name(self.options) is not None
         is_tf32_off = held is FP32 and not settings.tf32 and (precision == "fp32" or is_tensorrt)
-        case = Case.of(graph, feeds, Target(held, settings, bool(own), keep, pinned, not is_tf32_off))
-        return case if self.observed else with_fixed_draws(case)
+        return graph, Target(held, settings, bool(own), keep, pinned, not is_tf32_off)
 
     def criterion(self, case: Case, feeds: Tensors) -> Criterion:
-        return criterion_for(case, feeds, self.original, self.tolerance).deferring(self.metrics)
+        return criterion_for(case, feeds, self._expected_from, self.tolerance).deferring(self.metrics)
 
     def expecting(self, case: Case, feeds: Tensors) -> Callable[[Tensors], Tensors]:
-        return expecting(case, feeds, self.original)
+        return expecting(case, feeds, self._expected_from)
+
+    @property
+    def _expected_from(self) -> Model | None:
+        """Where the model was cut, the original may call its tensors otherwise. Its weights still count."""
+        original, is_cut = self.original, self.options.outputs or (self.opaque and self.opaque.dropped)
+        if original and is_cut and not set(self.model.graph.outputs) <= original.graph.producer.keys():
+            return None
+        return original
 
 
 def prepare(source: Any, inputs: Any, options: Options) -> Workload:
@@ -129,7 +163,9 @@ def prepare(source: Any, inputs: Any, options: Options) -> Workload:
         model = load_model(source)
         model = replace(model, name=name, graph=with_valid_types(model.graph))
     else:
-        model = source if isinstance(source, Model) else load_model(source)
+        model = load_model(source)
+    if options.outputs:
+        model = ending_at(model, options.outputs)
     if inputs is None and options.observed is not None and any(not spec.optional for spec in model.specs):
         raise InputError("Observed tensors can be judged only with the inputs that gave them.")
     least, best, most = given_shapes(options)

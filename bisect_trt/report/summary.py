@@ -9,7 +9,7 @@ from bisect_trt.report.commands import autocast_command, trtexec_cure_options
 from bisect_trt.report.folder import finding_folder, has_zip
 from bisect_trt.report.limits import format_used, largest_first
 from bisect_trt.result import Cure, Finding, Mismatch, OutputRow, Result, Score
-from bisect_trt.text import count, number, sentence, some
+from bisect_trt.text import count, few_names, number, sentence, some
 
 
 @dataclass(frozen=True)
@@ -257,6 +257,8 @@ def _next_step(result: Result, folder: Path | None) -> Fact:
         if not result.outputs:
             remedy = "Save them too" if result.backend == "observed" else "Feed random values as inputs"
             return Fact("Next", f"None of the model's outputs could be compared. {remedy}.")
+        if result.unjudged:
+            return Fact("Next", f"For a verdict, all has to be judged. This was not: {few_names(result.unjudged)}.")
         if emulated or result.verdict == "untested":
             return Fact("Next", "Run this on a machine with TensorRT and a GPU to test the engine.")
         return Fact("Next", "Nothing to fix. If a test fails, give it the tolerance or metric above.")
@@ -296,6 +298,7 @@ def _report_upstream(result: Result, index: int, folder: Path | None) -> Fact:
             "Next", "Check the operator's specification to see which side is right before you report it."
         )
     to = "NVIDIA" if result.runtime.is_tensorrt else "the runtime's maintainers"
+    to = "the author of that operator" if finding.is_plugin else to
     attach = ", and attach reproducer.zip" if has_zip(result, index) else ""
     return Fact("Next", f"Send issue.md to {to}{attach}.", _file(result, index, folder, layout.ISSUE_FILE))
 

@@ -4,7 +4,7 @@ import pytest
 
 from bisect_trt import Emulator
 from tests.planted import Planted
-from tests.reduce.in_process import arrays_of, breaks_tolerances, meets_tolerances, reduced
+from tests.reduce.in_process import breaks_tolerances, meets_tolerances, reduced
 
 FLOW = {
     "If": """If (flag) <
@@ -49,13 +49,12 @@ def flow_case(kind):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("kind", FLOW)
-def test_a_node_with_bodies_is_blamed_and_kept_whole(kind, precision):
+def test_a_node_that_is_itself_wrong_is_blamed_and_its_bodies_are_emptied(kind, precision):
     fault = Planted("flow")
     [finding] = reduced(flow_case(kind), fault, precision).findings
     assert (finding.node, finding.nodes, finding.verified) == ("flow", ("flow",), True)
     [node] = (node for node in finding.model.graph.node if node.name == "flow")
-    assert {"inner", "other"} <= {inner.name for attribute in node.attribute for inner in attribute.g.node}
+    assert {inner.op_type for each in node.attribute for inner in each.g.node} <= {"Identity", "Cast"}
     reproducer = finding.reproducer
-    assert {"state", "outer"} <= reproducer.inputs.keys()
-    assert reproducer.synthetic and arrays_of(reproducer)["weight"].shape == (2,)
+    assert reproducer.synthetic
     assert meets_tolerances(reproducer, Emulator()) and breaks_tolerances(reproducer, fault)

@@ -1,0 +1,1 @@
+"""Nodes that the reference cannot run, such as plugins."""
