@@ -28,7 +28,11 @@ def assemble(
     opaque = workload.opaque
     if opaque and all(finding.harmless for finding in findings):
         findings[:0] = refusals(opaque)
-    unjudged = (*workload.unobserved, *(opaque.unjudged if opaque else ()), *(opaque.lost_outputs if opaque else ()))
+    unjudged = (
+        *workload.unobserved,
+        *(opaque.unjudged if opaque else ()),
+        *(opaque.lost_outputs if opaque else ()),
+    )
     verdicts = sorted((each.verdict for each in findings if not each.harmless), key=_GRAVEST_FIRST.index)
     observation = observations.of(findings[0].sample if findings else 0)
     target = observation.case.target
@@ -68,14 +72,14 @@ def _completed(finding: Finding, observations: Observations, cure: Cure | None) 
     # A loss of precision that the cure could leave as it is did no harm.
     harmful = cure.keep_fp32 if cure and finding.verdict == "precision" else finding.repeats
     repeats = tuple(name for name in finding.repeats if name in harmful)
-    observation = observations.of(finding.sample)
+    observation, workload = observations.of(finding.sample), observations.samples.workload
     layer = layer_of(finding.node, observation.inspected().layers)
     return replace(
         finding,
         repeats=repeats,
-        is_plugin=observation.case.as_given.graph.node(finding.node).oracle is not None,
+        is_plugin=bool(workload.opaque and observation.case.as_given.graph.node(finding.node).oracle),
         layer=layer.name if layer else None,
-        module=observations.samples.workload.model.modules.get(finding.node),
+        module=workload.model.modules.get(finding.node),
     )
 
 

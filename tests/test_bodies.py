@@ -19,7 +19,7 @@ from bisect_trt.graph.model import FLOAT16, Node
 from bisect_trt.options import Options
 from bisect_trt.result import Enclosure
 from tests.planted import GraphBuilder, deployed
-from tests.reduce.in_process import reduced
+from tests.reduce.in_process import in_process, reduced
 
 
 def info(name, dtype=TensorProto.FLOAT, shape=None):
@@ -45,7 +45,9 @@ def nest(build, tensor, kinds, scope="m", innermost=None):
         return info(nest(build, start, kinds[1:], f"{scope}/in", innermost), shape=[3, 4])
 
     if kind == "If":
-        untaken = body_of(build, [], lambda: [info(build.add(f"{scope}/untaken", "Neg", tensor), shape=[3, 4])])
+        untaken = body_of(
+            build, [], lambda: [info(build.add(f"{scope}/untaken", "Neg", tensor), shape=[3, 4])]
+        )
         taken = body_of(build, [], lambda: [inner(tensor)])
         tensor = build.add(name, "If", "flag", then_branch=untaken, else_branch=taken)
     elif kind == "Loop":
@@ -53,7 +55,10 @@ def nest(build, tensor, kinds, scope="m", innermost=None):
         body = body_of(
             build,
             [*counters, info(state, shape=[3, 4])],
-            lambda: [info(build.add(f"{scope}/on", "Identity", f"{scope}/go"), TensorProto.BOOL, []), inner(state)],
+            lambda: [
+                info(build.add(f"{scope}/on", "Identity", f"{scope}/go"), TensorProto.BOOL, []),
+                inner(state),
+            ],
         )
         tensor = build.add(name, "Loop", build.constant(2, np.int64), "", tensor, body=body)
     else:
@@ -97,7 +102,9 @@ class NegatesAnywhere:
                 else:
                     yield node
 
-        return run_emulated(replace(graph, nodes=tuple(spoiled(graph.nodes, set())), types=types), feeds, False)
+        return run_emulated(
+            replace(graph, nodes=tuple(spoiled(graph.nodes, set())), types=types), feeds, False
+        )
 
 
 def control_flow(model):
@@ -146,7 +153,8 @@ def test_a_state_that_outgrows_the_type_names_its_iteration_and_is_carried_in_fp
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 17]>
         growing (float[4] x) => (float[4] y) <int64 turns = {6}, float ten = {10}> {
-            [loop] grown = Loop (turns, "", x) <body = step (int64 i, bool go, float[4] old) => (bool on, float[4] new) {
+            [loop] grown = Loop (turns, "", x) <
+                body = step (int64 i, bool go, float[4] old) => (bool on, float[4] new) {
                 on = Identity(go)
                 [grow] new = Mul(old, ten)
             }>
@@ -170,17 +178,19 @@ def test_a_node_of_a_body_can_be_kept_in_fp32_by_its_name():
 def test_unrolling_gives_the_same_results_with_stacked_outputs_in_any_direction(opset):
     model = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["": {opset}]>
-        stacks (float[2, 3] x) => (float[2] last, float[2, 3] sums, float[N, 2] turns) <float limit = {{40}}> {{
+        stacks (float[2, 3] x) => (float[2] last, float[2, 3] sums, float[N, 2] turns)
+            <float limit = {{40}}> {{
             zero = ReduceMin <axes = [1], keepdims = 0> (x)
-            last, sums = Scan (zero, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
-                scan_output_axes = [1], scan_output_directions = [1],
+            last, sums = Scan (zero, x) <num_scan_inputs = 1, scan_input_axes = [1],
+                scan_input_directions = [1], scan_output_axes = [1], scan_output_directions = [1],
                 body = step (float[2] old, float[2] column) => (float[2] new, float[2] shown) {{
                     new = Add(old, column)
                     shown = Mul(new, column)
                 }}>
             go = Less(limit, limit)
             start = Not(go)
-            final, turns = Loop ("", start, last) <body = turn (int64 i, bool c, float[2] a) => (bool on, float[2] b, float[2] seen) {{
+            final, turns = Loop ("", start, last) <
+                body = turn (int64 i, bool c, float[2] a) => (bool on, float[2] b, float[2] seen) {{
                 b = Add(a, a)
                 count = Cast <to = 1> (i)
                 seen = Add(b, count)
@@ -198,4 +208,4 @@ def test_unrolling_gives_the_same_results_with_stacked_outputs_in_any_direction(
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_right_engine_is_healthy_through_nested_bodies(precision):
-    assert reduced(nested(["Scan", "If", "Loop"]), NegatesAnywhere(None), precision).verdict == "healthy"
+    assert in_process(nested(["Scan", "If", "Loop"]), NegatesAnywhere(None), precision).verdict == "healthy"

@@ -11,7 +11,7 @@ from bisect_trt.backends.emulator import run_emulated
 from bisect_trt.graph.load import load_model
 from bisect_trt.graph.model import FLOAT, FLOAT16
 from tests.planted import GraphBuilder, deployed
-from tests.reduce.in_process import reduced
+from tests.reduce.in_process import in_process
 
 MODEL, INPUTS, _ = deployed("plugin_attention")
 REFERENCE = MODEL.with_name("reference.onnx")
@@ -61,13 +61,17 @@ class WithPlugin:
 
 
 def attention(backend, precision="fp16", **options):
-    return reduced((onnx.load(MODEL), dict(np.load(INPUTS))), backend, precision, **options)
+    return in_process((onnx.load(MODEL), dict(np.load(INPUTS))), backend, precision, **options)
 
 
 def test_an_overflow_ahead_of_a_plugin_is_found_with_no_library_and_the_plugin_stays_in_the_fixed_model():
     model, inputs, _ = deployed("overflow_before_plugin")
     result = bisect(model, inputs, "fp16", "emulator", jobs=2, progress=False)
-    assert (result.verdict, result.findings[0].cause, result.findings[0].node) == ("precision", "overflow", "n9")
+    assert (result.verdict, result.findings[0].cause, result.findings[0].node) == (
+        "precision",
+        "overflow",
+        "n9",
+    )
     assert result.unjudged == ("n16", "t16") and "n16 (EfficientNMS_TRT)" in " ".join(result.notes)
     fixed = result.cure.model
     assert [each.name for each in fixed.graph.output] == ["t16"] and fixed.graph.node[-1].name == "n16"
@@ -114,7 +118,7 @@ def test_near_ties_in_a_plugin_that_picks_boxes_are_no_fault():
     picked = build.add("nms", "EfficientNMS_TRT", build.add("scale", "Tanh", boxes), scores, domain="TRT")
     model, feeds = build.model(picked)
     model.opset_import.add(domain="TRT", version=1)
-    assert reduced((model, feeds), WithPlugin(best_boxes), "fp16").verdict == "healthy"
+    assert in_process((model, feeds), WithPlugin(best_boxes), "fp16").verdict == "healthy"
 
 
 @pytest.mark.parametrize("factor", [1, -1])

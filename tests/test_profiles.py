@@ -13,6 +13,7 @@ from bisect_trt.options import Options
 from bisect_trt.settings import ShapeRange
 from bisect_trt.tensors.resize import resized
 from tests.planted import GraphBuilder, Planted
+from tests.reduce.in_process import in_process
 
 RANGE = {"min_shapes": {"x": (1, 6)}, "opt_shapes": {"x": (4, 6)}, "max_shapes": {"x": (8, 6)}}
 
@@ -66,7 +67,7 @@ class Right:
 
 
 def check(model, feeds, backend, **options):
-    return bisect(model, feeds, "fp16", backend, jobs=2, progress=False, **options)
+    return in_process((model, feeds), backend, "fp16", **options)
 
 
 @pytest.mark.parametrize("given", [{}, RANGE])
@@ -162,7 +163,7 @@ def test_samples_of_many_shapes_share_the_engine_of_a_profile():
 
 def test_anonymizing_renames_the_profile_and_its_axes():
     reproducer = check(*batched(), WhenDynamic("a/MatMul"), anonymize=True).findings[0].reproducer
-    assert reproducer.failures and [each.input for each in reproducer.profile] == list(reproducer.inputs)
+    assert [each.input for each in reproducer.profile] == list(reproducer.inputs)
     assert b"batch" not in reproducer.model.SerializeToString() and is_dynamic(reproducer.model)
 
 

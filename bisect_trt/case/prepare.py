@@ -95,7 +95,9 @@ class Workload:
         case = Case.of(graph, feeds, target)
         return case if self.observed else with_fixed_draws(case)
 
-    def plan(self, feeds: Tensors, precision: Precision | None, can_type_weakly: bool) -> tuple[Graph, Target]:
+    def plan(
+        self, feeds: Tensors, precision: Precision | None, can_type_weakly: bool
+    ) -> tuple[Graph, Target]:
         check_within(self.profile, feeds)
         graph = raise_opset(self.model.fitted(feeds), _OLDEST_OPSET)
         own = own_low_type(graph)
@@ -163,7 +165,7 @@ def prepare(source: Any, inputs: Any, options: Options) -> Workload:
         model = load_model(source)
         model = replace(model, name=name, graph=with_valid_types(model.graph))
     else:
-        model = load_model(source)
+        model = source if isinstance(source, Model) else load_model(source)
     if options.outputs:
         model = ending_at(model, options.outputs)
     if inputs is None and options.observed is not None and any(not spec.optional for spec in model.specs):

@@ -51,12 +51,12 @@ def opaque_notes(opaque: Opaque, has_cure: bool) -> Iterator[str]:
         reasons = (each.message.strip().partition("\n")[0] for each in opaque.failures.values())
         why = next((f" The engine says: {reason}" for reason in reasons), "")
         yield (
-            f"Not judged: {_named(graph, opaque.unjudged)}, which onnxruntime cannot run. Pass its library with "
-            f"--plugin on a GPU, or a --reference in standard operators.{why}"
+            f"Not judged: {_named(graph, opaque.unjudged)}, which onnxruntime cannot run. Pass its "
+            f"library with --plugin on a GPU, or a --reference in standard operators.{why}"
         )
     if opaque.lost_outputs:
         cure = " The cure was checked up to there." * has_cure
-        yield f"These outputs need its results, so they were not judged: {few_names(opaque.lost_outputs)}.{cure}"
+        yield f"So these outputs were not judged either: {few_names(opaque.lost_outputs)}.{cure}"
 
 
 def other_domain_notes(case: Case) -> Iterator[str]:
@@ -64,7 +64,9 @@ def other_domain_notes(case: Case) -> Iterator[str]:
     names = [
         node.name
         for node in typed.at_any_depth.values()
-        if (node.domain or node.oracle) and node.op not in QUANTIZERS and FLOAT in map(typed.dtype, node.reads)
+        if (node.domain or node.oracle)
+        and node.op not in QUANTIZERS
+        and FLOAT in map(typed.dtype, node.reads)
     ]
     if names and case.target.format is not FP32 and not case.target.is_typed:
         yield f"These operators are not ONNX's own, and stayed in fp32: {_named(typed, names)}."

@@ -17,7 +17,6 @@ from bisect_trt.graph.cast import own_low_type, widen
 from bisect_trt.graph.cut import downstream, part
 from bisect_trt.graph.ends import ending_at
 from bisect_trt.graph.formats import FP32, format_named, format_of
-from bisect_trt.graph.load import Model
 from bisect_trt.graph.model import FLOAT, FLOAT_TYPES, Graph, Node, Oracle, TensorType, all_nodes
 from bisect_trt.graph.ops import static_tensors
 from bisect_trt.judge.replay import Replay
@@ -42,7 +41,8 @@ def past_opaque_nodes(workload: Workload, engine: Engine) -> Workload:
 
 
 def _unknown_kinds(node: Node) -> set[tuple[str, str]]:
-    return {(each.domain, each.op) for each in all_nodes([node]) if not onnx.defs.has(each.op, each.domain)}
+    inner = (each for each in all_nodes([node]) if not each.oracle)
+    return {(each.domain, each.op) for each in inner if not onnx.defs.has(each.op, each.domain)}
 
 
 class _Resolver:
@@ -130,7 +130,9 @@ class _Resolver:
             if oracle := self._with_an_engine(alone):
                 return oracle
         # With no GPU, TensorRT's builder may still be asked.
-        elif engine.can.build and (run := engine.refusal(self._in(FLOAT).build(alone, self._operands(alone)))):
+        elif engine.can.build and (
+            run := engine.refusal(self._in(FLOAT).build(alone, self._operands(alone)))
+        ):
             self._note_refusal(node, run.failure)
         return None if node.name in self._found.failures else self._in_reference(node)
 
@@ -154,7 +156,7 @@ class _Resolver:
         return None
 
     def _in_reference(self, node: Node) -> Oracle | None:
-        oracle = self._standard and oracle_in(self._standard, self._wide, node, self._known)
+        oracle = oracle_in(self._standard, self._wide, node, self._known) if self._standard else None
         self._found.by_reference.extend([node.name] if oracle else [])
         return oracle
 
@@ -191,7 +193,9 @@ class _Resolver:
 
     def _set_types(self, dtypes: dict[str, int]) -> None:
         graph = self._model.graph
-        if changed := {name: TensorType(dtype) for name, dtype in dtypes.items() if graph.dtype(name) != dtype}:
+        if changed := {
+            name: TensorType(dtype) for name, dtype in dtypes.items() if graph.dtype(name) != dtype
+        }:
             self._model = replace(self._model, graph=replace(graph, types={**graph.types, **changed}))
             self._fit()
 

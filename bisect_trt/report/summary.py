@@ -258,7 +258,9 @@ def _next_step(result: Result, folder: Path | None) -> Fact:
             remedy = "Save them too" if result.backend == "observed" else "Feed random values as inputs"
             return Fact("Next", f"None of the model's outputs could be compared. {remedy}.")
         if result.unjudged:
-            return Fact("Next", f"For a verdict, all has to be judged. This was not: {few_names(result.unjudged)}.")
+            return Fact(
+                "Next", f"For a verdict, all has to be judged. This was not: {few_names(result.unjudged)}."
+            )
         if emulated or result.verdict == "untested":
             return Fact("Next", "Run this on a machine with TensorRT and a GPU to test the engine.")
         return Fact("Next", "Nothing to fix. If a test fails, give it the tolerance or metric above.")

@@ -29,10 +29,14 @@ class _Here:
         return lambda *_, **__: None
 
 
+def in_process(case, backend, precision="fp32", jobs=1, **options):
+    with mock.patch("bisect_trt.backends.choose.pool_for", _Here):
+        return bisect_trt.bisect(*case, precision, backend, jobs, progress=False, **options)
+
+
 def reduced(case, backend, precision="fp32", jobs=1, **options):
     """The result for a model and its inputs. Each reproducer in it is valid ONNX."""
-    with mock.patch("bisect_trt.backends.choose.pool_for", _Here):
-        result = bisect_trt.bisect(*case, precision, backend, jobs, progress=False, **options)
+    result = in_process(case, backend, precision, jobs, **options)
     assert result.findings
     for finding in result.findings:
         onnx.checker.check_model(finding.model, full_check=True)
