@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bisect_trt import InputError, Result, bisect
+from bisect_trt import InputError, Result
 from bisect_trt.backends.emulator import run_emulated
 from bisect_trt.backends.protocol import Run
 from bisect_trt.case.prepare import prepare
