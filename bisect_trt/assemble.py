@@ -1,9 +1,10 @@
 """Puts all that a run learned into a Result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
-from bisect_trt.graph.bodies import is_glue, users_node
+from bisect_trt.graph.bodies import as_in_file, is_glue, users_node
 from bisect_trt.graph.cast import left_in_fp32
 from bisect_trt.graph.formats import BF16, FP16, FP32, Format
 from bisect_trt.judge.observation import Observation, Observations
@@ -16,6 +17,7 @@ from bisect_trt.state import RunState
 
 _GRAVEST_FIRST: list[Verdict] = ["crash", "hang", "build_failure", "miscompile", "precision", "integration"]
 _LOW_PRECISIONS: dict[Format, Precision] = {FP16: "fp16", BF16: "bf16"}
+_TEXTS = ("node", "tensor", "symptom", "explanation")
 
 
 def assemble(
@@ -43,7 +45,7 @@ def assemble(
     # With no output to compare, nothing shows that the model is right.
     is_tested = not engine.fallback and bool(outputs) and not unjudged
     state.progress.begin("done")
-    return Result(
+    result = Result(
         verdict=verdicts[0] if verdicts else "healthy" if is_tested else "untested",
         name=workload.model.name,
         precision=_LOW_PRECISIONS.get(target.format, "tf32" if target.settings.tf32 else "fp32"),
@@ -65,6 +67,29 @@ def assemble(
         fp32_file=str(fp32_model.path) if fp32_model and fp32_model.path else None,
         probes=state.progress.probes,
         seconds={step: round(seconds, 3) for step, seconds in state.progress.seconds.items()},
+    )
+    return _with_names_as_in_file(result)
+
+
+def _with_names_as_in_file(result: Result) -> Result:
+    def names(old: Iterable[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(as_in_file, old)))
+
+    def renamed(old: Finding) -> Finding:
+        texts: dict[str, Any] = {key: as_in_file(getattr(old, key)) for key in _TEXTS}
+        within = tuple(replace(each, node=as_in_file(each.node)) for each in old.within)
+        repeats = tuple(name for name in names(old.repeats) if name != texts["node"])
+        return replace(old, **texts, within=within, nodes=names(old.nodes), repeats=repeats)
+
+    return replace(
+        result,
+        findings=tuple(map(renamed, result.findings)),
+        cure=result.cure and replace(result.cure, keep_fp32=names(result.cure.keep_fp32)),
+        tensors=tuple(
+            replace(row, node=as_in_file(row.node)) if "#" in row.node else row for row in result.tensors
+        ),
+        left_in_fp32={as_in_file(name): reason for name, reason in result.left_in_fp32.items()},
+        notes=names(result.notes),
     )
 
 

@@ -40,7 +40,10 @@ class Step(torch.nn.Module):
 @torch.no_grad()
 def exports() -> tuple[dict[bool, onnx.ModelProto], Tensors]:
     """By whether they take a cache, with the inputs of both."""
-    model, prompt = load(transformers.AutoModelForSeq2SeqLM, REPOSITORY), tokenize(REPOSITORY, TRANSLATION_PROMPT)
+    model, prompt = (
+        load(transformers.AutoModelForSeq2SeqLM, REPOSITORY),
+        tokenize(REPOSITORY, TRANSLATION_PROMPT),
+    )
     answer, encoded = model.generate(**prompt, max_new_tokens=6), model.encoder(**prompt).last_hidden_state
     earlier = model(encoder_outputs=(encoded,), decoder_input_ids=answer[:, :-1], use_cache=True)
     first = {"input_ids": answer[:, -1:], "encoder_hidden_states": encoded}
@@ -62,11 +65,18 @@ def merged(models: dict[bool, onnx.ModelProto]) -> onnx.ModelProto:
         return helper.make_graph(model.graph.node, "branch", [], model.graph.output, model.graph.initializer)
 
     node = helper.make_node(
-        "If", [SWITCH], ["logits"], "merged", then_branch=branch(models[True]), else_branch=branch(models[False])
+        "If",
+        [SWITCH],
+        ["logits"],
+        "merged",
+        then_branch=branch(models[True]),
+        else_branch=branch(models[False]),
     )
     inputs = [*models[True].graph.input, helper.make_tensor_value_info(SWITCH, onnx.TensorProto.BOOL, [1])]
     graph = helper.make_graph([node], "merged", inputs, models[True].graph.output)
-    return helper.make_model(graph, opset_imports=models[True].opset_import, ir_version=models[True].ir_version)
+    return helper.make_model(
+        graph, opset_imports=models[True].opset_import, ir_version=models[True].ir_version
+    )
 
 
 def main() -> None:
@@ -77,9 +87,13 @@ def main() -> None:
     both = merged(models)
     for has_cache, alone in models.items():
         for label, model in ("alone", alone), ("merged", both):
-            fed = {each.name: (feeds | {SWITCH: np.array([has_cache])})[each.name] for each in model.graph.input}
+            fed = {
+                each.name: (feeds | {SWITCH: np.array([has_cache])})[each.name] for each in model.graph.input
+            }
             result = bisect_trt.bisect(model, fed, "fp16", backend, progress=False)
-            blamed = [f"{each.cause} at {each.node} and {len(each.repeats)} repeats" for each in result.findings]
+            blamed = [
+                f"{each.cause} at {each.node} and {len(each.repeats)} repeats" for each in result.findings
+            ]
             print(
                 f"{'with' if has_cache else 'without'} cache, {label}: {result.verdict}, {blamed}, "
                 f"{len(result.keep_fp32)} nodes kept in fp32, {result.seconds['total']:.0f} s",

@@ -209,3 +209,19 @@ def test_unrolling_gives_the_same_results_with_stacked_outputs_in_any_direction(
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_right_engine_is_healthy_through_nested_bodies(precision):
     assert in_process(nested(["Scan", "If", "Loop"]), NegatesAnywhere(None), precision).verdict == "healthy"
+
+
+@pytest.mark.parametrize("holds", [True, False])
+def test_branches_that_share_their_names_are_blamed_and_cured_by_those(holds):
+    branch = "() => (float[4] root) { [square] square = Mul(x, x) [root] root = Sqrt(square) }"
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17]>
+        merged (float[4] x, bool flag) => (float[4] y) {{
+            [either] y = If (flag) <then_branch = yes {branch}, else_branch = no {branch}>
+        }}""")
+    feeds = {"x": np.float32([300, 400, 500, 600]), "flag": np.array(holds)}
+    result = bisect(model, feeds, "fp16", "emulator", jobs=2, progress=False)
+    [finding] = result.findings
+    assert (finding.node, result.keep_fp32) == ("square", ["square", "root"]) and "#" not in str(result)
+    assert finding.within == (Enclosure("either", "If", "then_branch" if holds else "else_branch"),)
+    assert np.isfinite(Emulator().run(result.cure.model, feeds | {"flag": np.array(not holds)})["y"]).all()

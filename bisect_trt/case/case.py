@@ -12,7 +12,7 @@ from bisect_trt.backends.engine import Build
 from bisect_trt.backends.reference import Program
 from bisect_trt.case.profile import Extents, fitted
 from bisect_trt.graph.arrays import as_type
-from bisect_trt.graph.bodies import own_name
+from bisect_trt.graph.bodies import as_in_file
 from bisect_trt.graph.cast import lower, raise_nodes, widen, with_boundary_casts
 from bisect_trt.graph.cut import downstream, mark, part
 from bisect_trt.graph.formats import FP32, Format
@@ -119,9 +119,9 @@ class Case:
 
     @cached_property
     def kept(self) -> tuple[str, ...]:
-        """The nodes to keep in fp32. A node of a loop is one with all its unrolled copies."""
-        own = set(map(own_name, self.target.keep_fp32))
-        return tuple(name for name in self.graph.at_any_depth if own_name(name) in own) if own else ()
+        """The nodes to keep in fp32. A name stands for all nodes that have it, and for their copies."""
+        own = set(map(as_in_file, self.target.keep_fp32))
+        return tuple(name for name in self.graph.at_any_depth if as_in_file(name) in own) if own else ()
 
     @cached_property
     def build(self) -> Build:

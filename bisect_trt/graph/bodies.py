@@ -2,12 +2,28 @@
 
 import re
 from collections.abc import Container, Iterator
+from itertools import count
 
 from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes
 
 # A copy is called as in "mul#(loop:2)". That of the first iteration keeps the name of its original.
 _COPY = re.compile(r"#\((.*?):(\d+)\)")
 _GLUE = "#(glue"
+# Bodies may reuse each other's names, as both branches of a merged decoder do. The second is "mul#[2]".
+_NAMESAKE = re.compile(r"#\[\d+\]")
+
+
+def namesake(name: str, taken: Container[str]) -> str:
+    return (
+        next(each for number in count(2) if (each := f"{name}#[{number}]") not in taken)
+        if name in taken
+        else name
+    )
+
+
+def as_in_file(text: str) -> str:
+    """With each name as the user's file has it."""
+    return _NAMESAKE.sub("", own_name(text)) if "#" in text else text
 
 
 def copy_name(name: str, loop: str, iteration: int) -> str:

@@ -11,6 +11,7 @@ import onnx
 from onnx import helper
 
 from bisect_trt.errors import InputError
+from bisect_trt.graph.bodies import namesake
 from bisect_trt.graph.model import Body, Graph, Node, TensorType, unused_name
 from bisect_trt.graph.weights import WeightReader
 from bisect_trt.tensors.spec import Array
@@ -73,12 +74,18 @@ class _Converter:
                 self.types[scope[info.name]] = tensor_type(info.type)
         for tensor in proto.initializer:
             self.constants[scope[tensor.name]] = self._weights.read(tensor)
-        nodes = []
+        nodes: list[Node] = []
+        seen = set[str]()
         for index, node in enumerate(proto.node):
             if node.op_type == "Constant" and node.output and not _domain(node.domain):
                 self.constants[scope[node.output[0]]] = self._constant(node)
             else:
-                nodes.append(self._node(node, index, scope))
+                is_repeated = node.name in seen or not node.name
+                seen.add(node.name)
+                own = node.name if is_repeated else namesake(node.name, self._node_names)
+                nodes.append(
+                    self._node(node, self._node_name(own, f"{node.name or node.op_type}_{index}"), scope)
+                )
         outputs = []
         for info in proto.output:
             if info.name not in scope:
@@ -102,7 +109,7 @@ class _Converter:
         return {"": ""} | {name: self._claim(name) for name in given}
 
     def _claim(self, wish: str) -> str:
-        name = unused_name(wish, self._tensor_names)
+        name = namesake(wish, self._tensor_names)
         self._tensor_names.add(name)
         return name
 
@@ -113,8 +120,7 @@ class _Converter:
         self._node_names.add(name)
         return name
 
-    def _node(self, proto: onnx.NodeProto, index: int, scope: ChainMap[str, str]) -> Node:
-        name = self._node_name(proto.name, f"{proto.name or proto.op_type}_{index}")
+    def _node(self, proto: onnx.NodeProto, name: str, scope: ChainMap[str, str]) -> Node:
         try:
             inputs = tuple(scope[operand] for operand in proto.input)
         except KeyError as error:
