@@ -25,9 +25,7 @@ class Call:
 
     @cached_property
     def case(self) -> Case:
-        case = self.workload.case(self.workload.samples[self.index], self.workload.options.precision)
-        case.reference.release()
-        return case
+        return self.workload.case(self.workload.samples[self.index], self.workload.options.precision)
 
     @cached_property
     def saved(self) -> Tensors:
@@ -43,7 +41,10 @@ class Call:
     @cached_property
     def wrong(self) -> dict[str, Deviation]:
         """The saved outputs that rounding does not explain."""
-        return {each.tensor: each for each in judge(self.case, self.outputs).deviations}
+        deviations = judge(self.case, self.outputs).deviations
+        # Only now, since the judge allows for more where it lacks the reference's inner tensors.
+        self.case.reference.release()
+        return {each.tensor: each for each in deviations}
 
     @property
     def is_precision_unknown(self) -> bool:

@@ -34,30 +34,45 @@ class Explanation:
     possible: Mistake | None = None
 
 
+@dataclass(frozen=True)
+class _Fit:
+    # How many bits of the wrong outputs a mistake predicts, and how far from them it still is.
+    bits: float
+    error: float
+
+
 def explain(calls: Sequence[Call]) -> Explanation:
     """Each call has a wrong output."""
-    possible, tried = None, set[Hashable]()
+    possible, tried, to_beat = None, set[Hashable](), math.inf
     for mistake in mistakes(calls):
         checkpoint()
-        bits = 0.0
+        fits: list[_Fit] = []
         for call in calls:
-            if (found := _evidence(mistake, call, tried if call is calls[0] else set())) is None:
+            if not (fit := _fit(mistake, call, tried if call is calls[0] else set())):
                 break
-            bits += found
+            fits.append(fit)
         else:
+            bits, error = sum(fit.bits for fit in fits), max(fit.error for fit in fits)
+            if _NEARER * error >= to_beat:
+                continue
             if bits >= _TELLING_BITS if mistake.is_evident is None else mistake.is_evident:
                 return Explanation(named=mistake)
             possible = possible or mistake
-            # Any other that fits would come down to the same zeros.
+            # Any other that fits no better comes down to the same zeros. Outputs of NaN alone tell nothing.
             if mistake.is_evident is not None:
+                to_beat = error
+            if not to_beat or not any(map(_has_numbers, calls)):
                 break
     return Explanation(possible=possible)
 
 
-def _evidence(mistake: Mistake, call: Call, tried: set[Hashable]) -> float | None:
-    """How many bits of the wrong outputs the mistake predicts. None if it does not fit."""
+def _has_numbers(call: Call) -> bool:
+    return any(np.isfinite(as_numbers(call.outputs[name])).any() for name in call.wrong)
+
+
+def _fit(mistake: Mistake, call: Call, tried: set[Hashable]) -> _Fit | None:
     if (fed := mistake.fed(call)) is None:
-        return 0
+        return _Fit(0, 0)
     returned = mistake.returned(call)
     # Axes of length 1 make many layouts the same.
     effect = tuple((name, _digest(array)) for name, array in (*fed.items(), *returned.items()))
@@ -75,7 +90,10 @@ def _evidence(mistake: Mistake, call: Call, tried: set[Hashable]) -> float | Non
                 return None
             filled = {name: known_or(array, predicted[name]) for name, array in outputs.items()}
             if _is_near(call, filled, predicted) and call.is_rounding(feeds, call.saved | filled, precision):
-                return sum(_bits(call, name, outputs[name], predicted[name]) for name in call.wrong)
+                return _Fit(
+                    sum(_bits(call, name, outputs[name], predicted[name]) for name in call.wrong),
+                    max(distance(filled[name], predicted[name]).error for name in call.wrong),
+                )
     except ReferenceFailure:
         pass
     return None

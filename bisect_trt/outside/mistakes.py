@@ -70,7 +70,10 @@ class Mistake:
 
     @property
     def happened(self) -> str:
-        return self.template.replace("{}", few_names(self.tensors))
+        template = self.template
+        if len(self.tensors) > 1:
+            template = template.replace("the input {}", "each of {}").replace("The input {}", "Each of {}")
+        return template.replace("{}", few_names(self.tensors))
 
     @property
     def fix(self) -> str:
