@@ -157,7 +157,8 @@ def _sample_notes(observation: Observation, is_faulty: bool) -> Iterator[str]:
     if risky and not is_faulty and not any(is_tie(case, node) for node in ancestors(case.graph, risky)):
         where = _harmful_overflow(observation, risky)
         yield f"Risk: rounding after every node spoils the outputs, so another engine may be wrong.{where}"
-    if held is FP32 and (error := criterion.worst_error(observation.run.outputs)) > _BEYOND_FP32:
+    is_tf32_possible = held is FP32 and case.target.may_use_tf32
+    if is_tf32_possible and (error := criterion.worst_error(observation.run.outputs)) > _BEYOND_FP32:
         predicted = criterion.worst_error(emulated_outputs(case, force_tf32=True))
         unasked = "" if case.target.settings.tf32 else ", though it was not asked for"
         if error < MARGIN * predicted:

@@ -27,7 +27,7 @@ transformers/qwen2 transformers/mobilebert
 SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
 
 
-def export(name: str, folder: Path) -> Path:
+def export(name: str, folder: Path, is_dynamic: bool) -> Path:
     import numpy as np
     import torch
 
@@ -49,6 +49,10 @@ def export(name: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     options = {"input_names": ["x"], "output_names": ["y"], "opset_version": 18, "verbose": False}
     is_language = library == "transformers"
+    if is_dynamic and is_language:
+        options["dynamic_shapes"] = ({0: "batch", 1: "sequence"},)
+    elif is_dynamic:
+        options["dynamic_axes"] = {"x": {0: "batch"}}
     torch.onnx.export(FirstOutput().eval(), (example,), folder / "model.onnx", dynamo=is_language, **options)
     np.savez(folder / "inputs.npz", x=example.numpy())
     return folder
@@ -98,6 +102,7 @@ def check(folder: Path, precision: str, flags: list[str]) -> str:
     ):
         status = subprocess.run([sys.executable, "repro.py"], cwd=out, capture_output=True).returncode
         parts.append(f"repro.py exits {status}")
+    parts += ["over a range"] * any(note.startswith("Two engines") for note in result["notes"])
     parts += ["cured"] * bool(result["cure"]) + ["stopped"] * result["stopped"]
     return f"{folder.name} {precision}: {' '.join(parts)}, {result['seconds']['total']:.0f} s"
 
@@ -107,15 +112,20 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--at-once", type=int, default=6)
+    parser.add_argument("--types", nargs="+", default=["fp16", "bf16"], help="fp32 too, for one")
+    parser.add_argument("--dynamic", action="store_true", help="export with a dynamic batch and sequence")
     arguments, flags = parser.parse_known_args()
     exporting = ProcessPoolExecutor(arguments.at_once, get_context("spawn"))
-    exports = {exporting.submit(export, name, arguments.out / name): name for name in arguments.names}
+    exports = {
+        exporting.submit(export, name, arguments.out / name, arguments.dynamic): name
+        for name in arguments.names
+    }
     with exporting, ThreadPoolExecutor(arguments.at_once) as checking:
         for done in as_completed(exports):
             if error := done.exception():
                 print(f"{exports[done]} was not exported: {str(error)[:200]}", flush=True)
                 continue
-            for precision in "fp16", "bf16":
+            for precision in arguments.types:
                 checking.submit(
                     lambda *each: print(check(*each), flush=True), done.result(), precision, flags
                 )

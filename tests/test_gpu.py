@@ -4,10 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from bisect_trt import bisect
+from bisect_trt.backends.engine import Engine
 from bisect_trt.backends.reference import Program
 from bisect_trt.errors import NoGpuError
 from bisect_trt.graph.load import load_model
@@ -15,7 +18,8 @@ from bisect_trt.report.commands import polygraphy_command
 from bisect_trt.report.folder import finding_folder
 from bisect_trt.tensors.feeds import load_feeds
 from bisect_trt.tensors.write import outputs_json
-from tests.planted import CASES, case, deployed
+from tests.planted import CASES, GraphBuilder, case, deployed
+from tests.test_bodies import nested
 
 pytestmark = pytest.mark.gpu
 NAMES = sorted(folder.name for folder in CASES.iterdir() if folder.is_dir())
@@ -61,6 +65,61 @@ def test_a_fault_in_every_block_is_one_finding_with_a_cure(name, sites):
     assert (finding.verdict, finding.verified, 1 + len(finding.repeats)) == ("miscompile", True, sites)
     assert len(finding.nodes) <= 8
     assert on_gpu(result.cure.model, inputs, reference=model).verdict == "healthy"
+
+
+@pytest.mark.parametrize("name", ["profile_8317", "profile_6011"])
+def test_a_fault_that_needs_a_dynamic_batch_is_found_with_no_shape_flags(name, tmp_path):
+    model, inputs, facts = deployed(name)
+    result = on_gpu(model, inputs, facts["precision"])
+    print(result, result.seconds)
+    finding = result.findings[0]
+    assert (result.verdict, finding.verified) == (facts["tensorrt"], True)
+    assert len(finding.nodes) <= 4 and finding.reproducer.profile and result.cure
+    folder = result.save(tmp_path / "out") / finding_folder(result, 0)
+    assert subprocess.run([sys.executable, "repro.py"], cwd=folder).returncode == 1
+
+
+def test_an_overflow_in_a_loop():
+    result = on_gpu(*deployed("overflow_in_loop")[:2], "fp16")
+    assert [(each.cause, each.node, each.verified) for each in result.findings] == [("overflow", "n9", True)]
+    assert "n9" in result.keep_fp32 and set(result.keep_fp32) <= {"n9", "n10", "n11", "n12"}
+
+
+def test_an_overflow_ahead_of_a_plugin_that_is_not_there():
+    result = on_gpu(*deployed("overflow_before_plugin")[:2], "fp16")
+    assert (result.verdict, result.findings[0].node, result.unjudged) == ("precision", "n9", ("n16", "t16"))
+
+
+@pytest.mark.parametrize("kinds", [["If"], ["Loop", "If"], ["Scan"]], ids=str)
+def test_nested_bodies_give_no_false_alarm(kinds):
+    result = on_gpu(*nested(kinds), "fp16")
+    assert result.verdict == "healthy", str(result)
+
+
+@pytest.mark.parametrize("factor", [1, 1.0001])
+def test_in_fp32_a_product_that_is_off_by_a_ten_thousandth_is_found(factor, monkeypatch):
+    build = GraphBuilder()
+    tensor = build.input("x", build.random.standard_normal((64, 256)).astype(np.float32))
+    model, feeds = build.model(build.dense("b", build.dense("a", tensor, 256, 256), 256, 256))
+    job_for = Engine._job
+
+    def spoiled(engine, build):
+        graph = build.graph
+        weights = (node.inputs[1] for node in graph.nodes if node.name == "b/MatMul")
+        changed = {name: graph.constants[name] * np.float32(factor) for name in weights}
+        return job_for(engine, replace(build, graph=replace(graph, constants={**graph.constants, **changed})))
+
+    monkeypatch.setattr(Engine, "_job", spoiled)
+    found = [(each.verdict, each.node) for each in on_gpu(model, feeds, "fp32").findings]
+    assert found == [("miscompile", "b/MatMul")] * (factor != 1)
+
+
+def test_a_validation_set_with_a_metric():
+    model, inputs, _ = deployed("sibling_norms")
+    [(name, array)] = np.load(inputs).items()
+    samples = [{name: array * scale} for scale in np.linspace(0.5, 1, 40, dtype=np.float32)]
+    result = on_gpu(model, samples, "fp16", metric="cosine:0.999")
+    assert (result.verdict, result.samples) == ("precision", 40) and result.cure.scores
 
 
 def check_upstream_can_run_it(result, folder, tmp_path):

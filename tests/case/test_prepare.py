@@ -7,7 +7,11 @@ import pytest
 
 import bisect_trt
 from bisect_trt import InputError
+from bisect_trt.case.prepare import prepare
+from bisect_trt.options import Options
 from tests.graph.models import FLOAT, FLOAT16, X, case_of, cast_model, emulated, operand_types, parse
+from tests.planted import GraphBuilder, Planted
+from tests.reduce.in_process import in_process
 
 LAYERS = parse(
     """(float[4] x) => (float[4] y) {
@@ -114,3 +118,43 @@ def test_the_reference_supplies_a_constant_that_the_16_bit_model_lost():
 def test_a_reference_that_is_another_model_is_refused(text, message):
     with pytest.raises(InputError, match=message):
         emulated(TYPED["fp16"][0], {"x": X.astype(np.float16)}, reference=parse(text))
+
+
+@pytest.mark.parametrize(
+    ("precision", "strongly_typed", "flag"),
+    [(None, False, None), ("fp16", False, "fp16"), ("fp16", True, None)],
+)
+def test_on_tensorrt_10_a_16_bit_model_is_weakly_typed_when_its_type_is_asked_for(
+    precision, strongly_typed, flag
+):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        mixed (float16[4] x) => (float[4] y) {
+            [low] half = Add(x, x)
+            [up] full = Cast <to = 1> (half)
+            [square] y = Mul(full, full)
+        }""")
+    feeds = {"x": np.float16([1, 2, 3, 4])}
+    case = prepare(model, feeds, Options(strongly_typed=strongly_typed)).case(feeds, precision, True)
+    assert (case.build.settings.typing, case.build.settings.weak_precision) == (
+        "weak" if flag else "strong",
+        flag,
+    )
+    assert [node.name for node in case.build.graph.nodes] == ["low", "up", "square"]
+    # The builder is free to lower what the model has in fp32, unless it is told to keep it.
+    assert ("square" in case.low_nodes) == bool(flag)
+    kept = case.keeping(["square"])
+    assert "square" not in kept.low_nodes and kept.build.keep_fp32 == ("square",) * bool(flag)
+
+
+@pytest.mark.parametrize(
+    ("precision", "verdict"), [("fp32", "miscompile"), ("tf32", "healthy"), (None, "healthy")]
+)
+def test_tf32_is_allowed_for_unless_it_is_known_to_be_off(precision, verdict):
+    build = GraphBuilder()
+    tensor = build.input("x", build.random.standard_normal((8, 256)).astype(np.float32))
+    case = build.model(build.add("product", "MatMul", tensor, build.weight(256, 8)))
+    assert (
+        in_process(case, Planted("product", change=lambda array: array * 1.0001), precision).verdict
+        == verdict
+    )
