@@ -115,7 +115,9 @@ def command(
     backend: Annotated[
         str,
         _option(
-            "Engine", "auto (the default), tensorrt, tensorrt-rtx, emulator or module:Class.", metavar="NAME"
+            "Engine",
+            "auto (the default), tensorrt, tensorrt-rtx, torch-tensorrt, emulator or module:Class.",
+            metavar="NAME",
         ),
     ] = "auto",
     trtexec: Annotated[
@@ -140,10 +142,6 @@ def command(
             "Engine", "On TensorRT 10, cast the graph instead of setting a builder flag.", "--strongly-typed"
         ),
     ] = False,
-    weakly_typed: Annotated[
-        bool,
-        _flag("Engine", "On TensorRT 10, build a 16-bit model as trtexec --fp16 does.", "--weakly-typed"),
-    ] = False,
     plugins: Annotated[
         list[Path] | None,
         _option("Engine", "A plugin library to load. Repeatable.", "--plugin", metavar="PATH"),
@@ -155,6 +153,21 @@ def command(
         int | None, _option("Engine", "The builder's workspace limit.", metavar="MIB")
     ] = None,
     device: Annotated[int | None, _option("Engine", "The GPU's index.", metavar="N")] = None,
+    trust_pt2: Annotated[
+        bool, _flag("PyTorch", "Load a .pt2 model, which can run any code that it holds.", "--trust-pt2")
+    ] = False,
+    compile: Annotated[
+        str | None, _option("PyTorch", "Your own function that compiles a .pt2 model.", metavar="MODULE:NAME")
+    ] = None,
+    compile_options: Annotated[
+        list[str] | None,
+        _option(
+            "PyTorch",
+            "A keyword for the compiler, such as min_block_size=1. Repeatable.",
+            "--compile-option",
+            metavar="KEY=VALUE",
+        ),
+    ] = None,
     jobs: Annotated[
         int | None, _option("Time", "Engines to build at once. Default: one a core, up to 8.", metavar="N")
     ] = None,
@@ -190,7 +203,7 @@ def command(
 ) -> int:
     """Find out whether a TensorRT engine is wrong, at which node, why, and how to fix it.
 
-    MODEL is one ONNX file, or several for a checklist.
+    MODEL is one ONNX or .pt2 file, or several for a checklist.
     """
     from bisect_trt.backends.choose import start_workers
     from bisect_trt.backends.pool import close_workers

@@ -14,7 +14,7 @@ from typing import Any, Self, get_args
 
 from bisect_trt.errors import InputError
 from bisect_trt.progress import Listener
-from bisect_trt.settings import Precision
+from bisect_trt.settings import TORCH_TENSORRT, Precision
 from bisect_trt.tensors.refusal import closest_name_hint, quoted
 
 # More workers than this rarely have a probe to run, and each holds a CUDA context.
@@ -41,7 +41,9 @@ class Options:
     engine: str | os.PathLike[str] | None = None
     also_python: Sequence[str | os.PathLike[str]] = ()
     compile: Any = None
-    compile_options: Mapping[str, Any] = field(default_factory=dict)
+    # The command gives a list of KEY=VALUE.
+    compile_options: Mapping[str, Any] | Sequence[str] = ()
+    trust_pt2: bool = False
     keep_fp32: Sequence[str] = ()
     atol: float | None = None
     rtol: float | None = None
@@ -49,7 +51,6 @@ class Options:
     anonymize: bool = False
     include_data: bool = False
     strongly_typed: bool = False
-    weakly_typed: bool = False
     # None leaves it to the precision.
     allow_tf32: bool | None = None
     plugins: Sequence[str | os.PathLike[str]] = ()
@@ -77,10 +78,7 @@ class Options:
             )
         if self.observed is not None and self.engine is not None:
             raise InputError("Give a saved engine or observed tensors, not both.")
-        if self.strongly_typed and self.weakly_typed:
-            raise InputError("An engine is strongly typed or weakly typed, so choose one.")
-        if not isinstance(self.compile_options, Mapping):
-            raise InputError(f"compile_options must be a dict of keywords, not {self.compile_options!r}.")
+        self._check_compiler()
         for name in "min_shapes", "opt_shapes", "max_shapes":
             object.__setattr__(self, name, listed_shapes(getattr(self, name), f"--{name.replace('_', '-')}"))
         if not isinstance(self.shapes, Mapping):
@@ -110,7 +108,12 @@ class Options:
 
     @property
     def is_auto(self) -> bool:
-        return self.backend in (None, "auto")
+        return self.backend in (None, "auto") and self.compile is None
+
+    @property
+    def is_compiled(self) -> bool:
+        """A torch module goes to a compiler of its own, and not through ONNX."""
+        return self.compile is not None or self.backend == TORCH_TENSORRT
 
     @property
     def plugin_paths(self) -> tuple[str, ...]:
@@ -120,6 +123,17 @@ class Options:
     def workers(self) -> int:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return self.jobs or min(usable, _DEFAULT_JOBS)
+
+    def _check_compiler(self) -> None:
+        function, keywords = self.compile, self.compile_options
+        if not (function is None or callable(function) or (isinstance(function, str) and ":" in function)):
+            raise InputError(f"compile must be a function or its name as module:function, not {function!r}.")
+        if function is not None and self.backend not in (None, "auto", TORCH_TENSORRT):
+            raise InputError("compile takes the place of a backend, so give only one of the two.")
+        if not isinstance(keywords, Mapping | list | tuple) or not all(isinstance(k, str) for k in keywords):
+            raise InputError(f"compile_options must be a dict of keywords, not {keywords!r}.")
+        if keywords and not self.is_compiled:
+            raise InputError(f"Compile options need the backend {TORCH_TENSORRT}, or a compile function.")
 
     def _check(self, name: str, kind: type, low: float, high: float = math.inf) -> None:
         value: Any = getattr(self, name)

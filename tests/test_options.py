@@ -45,8 +45,10 @@ def test_outputs_are_split_at_commas():
         ({"max_shapes": (1, 3)}, "is not like"),
         ({"max_shapes": "x:1,x:2"}, "two shapes"),
         ({"engine": __file__, "observed": "out.json"}, "not both"),
-        ({"strongly_typed": True, "weakly_typed": True}, "choose one"),
         ({"compile_options": "fast"}, "must be a dict"),
+        ({"compile_options": {"min_block_size": 1}}, "need the backend torch-tensorrt"),
+        ({"compile": "build"}, "module:function"),
+        ({"compile": print, "backend": "emulator"}, "only one"),
     ],
 )
 def test_a_bad_option_is_refused(options, words):

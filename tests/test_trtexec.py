@@ -13,7 +13,7 @@ from bisect_trt.trtexec.call import read_call
 from tests.planted import case
 from tests.shell import Shell
 
-FP16 = {"precision": "fp16", "weakly_typed": True}
+FP16 = {"precision": "fp16"}
 OBEY = "--fp16 --precisionConstraints=obey"
 
 
@@ -50,7 +50,8 @@ def test_every_spelling_gives_the_same_call(line):
     ("flags", "options"),
     [
         ("--verbose", {}),
-        ("--noTF32 --bf16", {"precision": "bf16", "weakly_typed": True, "allow_tf32": False}),
+        ("tensorrt_rtx --useGpu --specializeStrategyDS=eager --rtxCudaGraphStrategy=disable", {}),
+        ("--noTF32 --bf16", {"precision": "bf16", "allow_tf32": False}),
         ("NVIDIA_TF32_OVERRIDE=0 trtexec --verbose", {"allow_tf32": False}),
         ("--stronglyTyped --fp16 --int8", {"strongly_typed": True}),
         ("--builderOptimizationLevel=0 --device=1", {"optimization_level": 0, "device": 1}),
@@ -120,6 +121,7 @@ def test_our_options_add_to_the_command():
         (f"{OBEY} --layerPrecisions=a:int8", {}, "cannot honour 'a:int8' in --layerPrecisions"),
         (f"{OBEY} --layerOutputTypes=a:fp32", {}, "cannot honour 'a:fp32' in --layerOutputTypes"),
         ("--stronglyTyped --layerPrecisions=a:fp32", {}, "cannot honour --layerPrecisions"),
+        ("--computeCapabilities=75", {}, "cannot honour --computeCapabilities"),
         ("--fp16 --bf16", {}, "--fp16 with --bf16"),
         ("--noTf32", {}, "'--noTf32'; the closest name is '--noTF32'"),
         ("--memPoolSize=workspace:2048MiB", {}, "not like 2048"),
@@ -137,7 +139,6 @@ def test_our_options_add_to_the_command():
         ("--noTF32", {"precision": "tf32"}, "turns TF32 off"),
         ("--device=1", {"device": 0}, "device to 1"),
         ("--optShapes=x:1", {"opt_shapes": "x:2"}, "opt-shapes"),
-        ("--stronglyTyped", {"weakly_typed": True}, "choose one"),
         ("--onnx=a.onnx", {"model": "b.onnx"}, "its own model"),
         ("--loadInputs=x:x.bin", {"inputs": "in.npz"}, "its own inputs"),
     ],

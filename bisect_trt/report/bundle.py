@@ -17,6 +17,11 @@ from bisect_trt.tensors.dtypes import is_text
 from bisect_trt.tensors.write import inputs_json, outputs_json
 
 
+def is_to_file(finding: Finding) -> bool:
+    """A documented limit is no bug, so it gets no issue.md and no zip."""
+    return finding.cause != "unsupported"
+
+
 def write_bundle(result: Result, finding: Finding, folder: Path, zipped: bool) -> None:
     reproducer = finding.reproducer
     if reproducer is None:
@@ -26,8 +31,12 @@ def write_bundle(result: Result, finding: Finding, folder: Path, zipped: bool) -
         layout.INPUTS_FILE: inputs_json(reproducer.inputs),
         layout.EXPECTED_FILE: outputs_json(reproducer.expected, "onnxruntime-fp32"),
         layout.SCRIPT_FILE: repro_script(result, finding.verdict, reproducer).encode(),
-        layout.ISSUE_FILE: issue_text(result, finding, reproducer, zipped).encode(errors="backslashreplace"),
     }
+    if reproducer.tactics:
+        files[layout.TACTICS_FILE] = reproducer.tactics
+    if is_to_file(finding):
+        issue = issue_text(result, finding, reproducer, zipped)
+        files[layout.ISSUE_FILE] = issue.encode(errors="backslashreplace")
     for position, array in enumerate(inputs.values()):
         # The bytes of an array of strings are addresses.
         files[layout.raw_file("input", position)] = b"" if is_text(array.dtype) else array.tobytes()
@@ -38,7 +47,7 @@ def write_bundle(result: Result, finding: Finding, folder: Path, zipped: bool) -
     model_files = write_model(reproducer.model, folder / layout.MODEL_FILE)
     for name, data in files.items():
         (folder / name).write_bytes(data)
-    if zipped:
+    if zipped and is_to_file(finding):
         _write_zip(folder / layout.ZIP_FILE, [*model_files, *(folder / name for name in files)])
 
 

@@ -11,9 +11,9 @@ from bisect_trt.messages import scrubbed
 from bisect_trt.report import commands, layout, wording
 from bisect_trt.report.templating import render_text
 from bisect_trt.result import Cause, Finding, Mismatch, Reproducer, Result
-from bisect_trt.text import code_block, code_span, printable
+from bisect_trt.text import brackets, code_block, code_span, printable
 
-_SYMPTOMS: dict[Cause, str] = {
+SYMPTOMS: dict[Cause, str] = {
     "overflow": "overflows",
     "underflow": "underflows",
     "rounding": "loses its value to rounding",
@@ -28,6 +28,7 @@ _SYMPTOMS: dict[Cause, str] = {
     "hang": "hangs",
 }
 _ENGINES = {**wording.RUNTIMES, "emulator": "bisect-trt's emulator"}
+_OUTCOMES = {True: "fails", False: "passes", None: "gave no answer"}
 _MAX_SHOWN_ELEMENTS = 64
 # Three such blocks still fit the 65,536 characters of a GitHub issue.
 _MAX_BLOCK_CHARACTERS = 16_000
@@ -41,7 +42,7 @@ def issue_text(result: Result, finding: Finding, reproducer: Reproducer, zipped:
         layout.ISSUE_FILE,
         verdict=finding.verdict,
         op_type=finding.op_type,
-        symptom=_SYMPTOMS[finding.cause],
+        symptom=SYMPTOMS[finding.cause],
         verified=finding.verified and reproducer.failures > 0,
         reproducer=reproducer,
         runtime=runtime,
@@ -50,20 +51,22 @@ def issue_text(result: Result, finding: Finding, reproducer: Reproducer, zipped:
         precision=result.precision,
         settings=result.settings,
         plugins=commands.plugin_files(result.settings),
+        profile=_profile_text(reproducer),
+        versions=_versions(result, finding) if finding.other_runs else [],
         cured=result.cure is not None,
         zipped=zipped,
-        system=_system_name(),
+        system=system_name(),
         machine=platform.machine(),
         python=platform.python_version(),
-        graph=_shortened(_graph_text(reproducer.model)),
-        values=_values_text(reproducer, reproducer.mismatch) if reproducer.mismatch else None,
-        message=_shortened(scrubbed(reproducer.message or "")),
+        graph=shortened(_graph_text(reproducer.model)),
+        values=values_text(reproducer, reproducer.mismatch) if reproducer.mismatch else None,
+        message=shortened(scrubbed(reproducer.message or "")),
         polygraphy=commands.polygraphy_command(result, reproducer),
         trtexec=commands.trtexec_command(result, reproducer),
         trtexec_checks=commands.trtexec_checks(result, reproducer),
         block=code_block,
         code=code_span,
-        prose=_prose,
+        prose=prose,
     )
 
 
@@ -77,7 +80,7 @@ def _graph_text(model: onnx.ModelProto) -> str:
     return onnx.printer.to_text(outline)
 
 
-def _values_text(reproducer: Reproducer, mismatch: Mismatch) -> str:
+def values_text(reproducer: Reproducer, mismatch: Mismatch) -> str:
     name, expected = repr(mismatch.tensor), f"{mismatch.dtype} {list(mismatch.shape)}"
     if not mismatch.elements:
         return f"{name}: expected {expected}, actual {mismatch.actual_dtype} {list(mismatch.actual_shape)}"
@@ -90,7 +93,24 @@ def _values_text(reproducer: Reproducer, mismatch: Mismatch) -> str:
     return "\n".join([head, *rows])
 
 
-def _system_name() -> str:
+def _profile_text(reproducer: Reproducer) -> str:
+    return "\n".join(
+        f"{each.input!r}: min {brackets(each.min)}, opt {brackets(each.opt)}, max {brackets(each.max)}, "
+        f"run at {brackets(reproducer.inputs[each.input].shape)}"
+        for each in reproducer.profile
+    )
+
+
+def _versions(result: Result, finding: Finding) -> list[tuple[str, str]]:
+    """With no path of an interpreter, and no text of an error that may hold one."""
+    runtime = result.runtime
+    is_own = runtime.is_tensorrt and finding.verified
+    own = [(f"{_ENGINES[runtime.name]} {runtime.version}", _OUTCOMES[True])] if is_own else []
+    others = [(run.runtime, _OUTCOMES[run.fails]) for run in finding.other_runs if run.runtime]
+    return list(dict.fromkeys(own + others))
+
+
+def system_name() -> str:
     """The distribution and not the kernel, whose release may carry the name of whoever built it."""
     try:
         return platform.freedesktop_os_release()["PRETTY_NAME"]
@@ -98,9 +118,9 @@ def _system_name() -> str:
         return f"{platform.system()} {platform.win32_ver()[0]}".strip()
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     return text if len(text) <= _MAX_BLOCK_CHARACTERS else f"{text[:_MAX_BLOCK_CHARACTERS]}\n... (cut short)"
 
 
-def _prose(text: str) -> str:
+def prose(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>&$~|#@]", r"\\\g<0>", printable(" ".join(text.split())))

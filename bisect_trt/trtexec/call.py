@@ -61,8 +61,6 @@ def _defaults(own: Options, theirs: Options, needs_shapes: bool) -> dict[str, An
     defaults: dict[str, Any] = {}
     if own.allow_tf32 is None and own.precision != "fp32":
         defaults["allow_tf32"] = True
-    if theirs.precision and not (own.strongly_typed or theirs.strongly_typed):
-        defaults["weakly_typed"] = True
     if needs_shapes and not own.shapes:
         defaults["shapes"] = theirs.opt_shapes
     return defaults

@@ -1,4 +1,4 @@
-"""trtexec's flags that no option stands for, from sampleOptions.cpp of TensorRT 8.6 to 11.1."""
+"""trtexec's flags that no option stands for, from sampleOptions.cpp of TensorRT 8.6 to 11.5."""
 
 # They time, log, save or check. With them or without, the engine is built and run in the same way.
 NO_EFFECT = frozenset(
@@ -13,9 +13,14 @@ NO_EFFECT = frozenset(
         "noDataTransfers includeDataTransfers useManagedMemory persistentCacheRatio allocationStrategy",
         "timingCacheFile noBuilderCache noCompilationCache errorOnTimingCacheMiss runtimeCacheFile",
         "tempdir tempfileControls setPluginsToSerialize ignoreParsedPluginLibs excludeLeanRuntime",
-        "loadRefOutputs atol rtol accuracyAlgorithm accuracyThreshold",
+        "loadRefOutputs atol rtol accuracyAlgorithm accuracyThreshold refPair",
+        "useGpu deferWeightsLoading rtxCudaGraphStrategy",
+        # Both kinds of kernels are run, whichever this chooses.
+        "specializeStrategyDS",
         # These act only beside a flag that is refused.
         "allowGPUFallback calibProfile minShapesCalib optShapesCalib maxShapesCalib weightStreamingBudget",
+        "dumpCheckerBlob loadCheckerBlob saveEngineSo loadEngineSo dlaWorkspaceAllocationStrategy",
+        "tuningSearch tuningCacheFile tuningResultFile tuningTimeOut saveAllEngines dryRun continue",
     )
     for name in group.split()
 )
@@ -34,6 +39,8 @@ OTHER_ENGINE: dict[str, str | None] = {
             "layerDeviceTypes buildDLAStandalone adjustForDLA reportCapabilityDLA",
             "uint8AsymmetricQuantizationDLA safe restricted consistency safetyPlugins dumpKernelText",
             "cpuOnly remoteAutoTuningConfig setBuildRoute tuneBuildRoutes tuneBuildRouteFile",
+            "computeCapabilities greenContext independentWeightLayouts reference remoteConfig",
+            "batch maxBatch deploy model uff uffInput uffNHWC",
         )
         for name in group.split()
     ),

@@ -3,6 +3,7 @@ import re
 import shlex
 import subprocess
 import sys
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,17 +11,22 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.advice.autocast import patterns_for
 from bisect_trt.report.bindings import output_types
 from bisect_trt.report.bundle import write_bundle
 from bisect_trt.report.commands import (
     autocast_command,
+    cure_commands,
     polygraphy_command,
     trtexec_command,
-    trtexec_cure_options,
+    trtexec_cure_command,
 )
-from bisect_trt.result import Element
-from bisect_trt.settings import Runtime, Settings
+from bisect_trt.report.issue import issue_text
+from bisect_trt.report.shell import command_line
+from bisect_trt.result import Cure, Element
+from bisect_trt.settings import Runtime, Settings, ShapeRange
 from bisect_trt.tensors.write import outputs_json
+from bisect_trt.trtexec.call import read_call
 from tests.report.saved_results import (
     AWKWARD,
     CASES,
@@ -35,6 +41,15 @@ from tests.report.saved_results import (
     negation,
     result_of,
 )
+
+PROFILE = (ShapeRange("x", (1,), (2,), (8,)),)
+
+
+def open_axis(**changes):
+    reproducer = negation(**changes)
+    for value in *reproducer.model.graph.input, *reproducer.model.graph.output:
+        value.type.tensor_type.shape.dim[0].dim_param = "n"
+    return reproducer
 
 
 def shell(command, folder):
@@ -137,35 +152,112 @@ def test_trtexec_is_given_names_that_it_can_split(name, given):
     assert f"--loadInputs={given}:input_0.bin" in shlex.split(trtexec_command(result_of(), negation(name)))
 
 
-def test_autocast_excludes_exactly_the_cured_nodes():
-    names = [AWKWARD, "-/layer.0/Pow"]
-    words = shlex.split(autocast_command(result_of(cure=cure(*names))))
-    patterns = words[words.index("--nodes_to_exclude") + 1 :]
-    others = ["-/layer_0/Pow", "-/layer.0/Pow_1"]
-    assert [name for name in names + others if any(re.match(p, name) for p in patterns)] == names
-    assert not any(pattern.startswith("-") for pattern in patterns)
-    assert words[words.index("--low_precision_type") + 1] == "bf16"
-
-
 def test_every_command_is_one_printable_line():
-    result = result_of(runtime=TENSORRT_11, settings=WEAK, cure=cure(AWKWARD, "\x1b[2J"))
-    reproducer = negation(AWKWARD, "y\r\x1b", keep_fp32=(AWKWARD,))
+    patterns = tuple(patterns_for([AWKWARD, "\x1b[2J"], []))
+    result = result_of(runtime=TENSORRT_11, cure=replace(cure(AWKWARD), autocast=patterns))
+    reproducer = negation(AWKWARD, "y\r\x1b")
     commands = [command(result, reproducer) for command in (polygraphy_command, trtexec_command)]
-    assert all(map(str.isprintable, [*commands, autocast_command(result), trtexec_cure_options(result)]))
+    commands += [autocast_command(result), trtexec_cure_command(result)]
+    assert all(command and command.isprintable() for command in commands)
 
 
-def test_a_weakly_typed_cure_pins_layers():
-    assert trtexec_cure_options(result_of(runtime=TENSORRT_10, settings=WEAK, cure=cure("a", "b"))) == (
-        "--onnx=fixed.onnx --fp16 --precisionConstraints=obey"
-        " --layerPrecisions=a:fp32,b:fp32 --layerOutputTypes=a:fp32,b:fp32"
-        " --builderOptimizationLevel=5 --memPoolSize=workspace:64"
+def test_the_cure_command_is_whole():
+    settings = replace(WEAK, plugins=("/opt/my plugins/p.so",), profile=PROFILE)
+    cured = Cure(("y_neg",), (), 0.004, open_axis().model, shapes={"x": (4,)})
+    result = result_of(runtime=TENSORRT_10, settings=settings, cure=cured)
+    assert trtexec_cure_command(result, Path("out")) == (
+        "trtexec --onnx=out/fixed.onnx --fp16 --precisionConstraints=obey"
+        " --layerPrecisions=y_neg:fp32 --layerOutputTypes=y_neg:fp32"
+        " --builderOptimizationLevel=5 --memPoolSize=workspace:64 '--staticPlugins=/opt/my plugins/p.so'"
+        " --minShapes=x:1 --optShapes=x:2 --maxShapes=x:8 --shapes=x:4 --saveEngine=out/fixed.engine"
     )
 
 
-def test_a_cure_that_marks_a_tensor_is_only_in_the_fixed_model():
-    result = result_of(runtime=TENSORRT_11, cure=replace(cure(), mark_outputs=("t",)))
-    assert (autocast_command(result), trtexec_cure_options(result)) == ("", "--onnx=fixed.onnx --noTF32")
-    assert (autocast_command(result_of()), trtexec_cure_options(result_of())) == ("", "")
+@pytest.mark.parametrize(
+    ("changes", "flags"),
+    [
+        ({"profile": ()}, "--noTF32 --shapes=x:4"),
+        (
+            {"profile": (ShapeRange("x", (1,), (8,), (8,)),), "settings": Settings(optimization_level=0)},
+            "--noTF32 --builderOptimizationLevel=0 --minShapes=x:1 --optShapes=x:8 --maxShapes=x:8"
+            " --shapes=x:4",
+        ),
+    ],
+)
+def test_a_cure_replaces_the_profile_and_the_settings(changes, flags):
+    cured = Cure((), (), 0.004, open_axis().model, shapes={"x": (4,)}, **changes)
+    result = result_of(runtime=TENSORRT_11, settings=Settings(profile=PROFILE), cure=cured)
+    assert trtexec_cure_command(result) == f"trtexec --onnx=fixed.onnx {flags} --saveEngine=fixed.engine"
+
+
+def test_no_cure_has_no_command():
+    assert cure_commands(result_of(), Path()) == {}
+
+
+def test_the_issue_and_its_commands_carry_the_profile():
+    reproducer = open_axis(profile=PROFILE)
+    found = finding(reproducer)
+    result = result_of(found, runtime=TENSORRT_10)
+    text = issue_text(result, found, reproducer, zipped=True)
+    assert "'x': min [1], opt [2], max [8], run at [4]" in text
+    assert "--trt-min-shapes 'x:[1]' --trt-opt-shapes 'x:[2]' --trt-max-shapes 'x:[8]'" in text
+    options = read_call(None, None, trtexec_command(result, reproducer)).options
+    assert [options.min_shapes, options.opt_shapes, options.max_shapes, options.shapes] == [
+        {"x": (size,)} for size in (1, 2, 8, 4)
+    ]
+
+
+@needs_rtx
+def test_polygraphy_builds_for_the_profile(tmp_path):
+    done = shell(written(open_axis(profile=PROFILE), tmp_path), tmp_path)
+    assert "x [min=[1], opt=[2], max=[8]]" in done.stdout
+    assert "Finished engine building" in done.stdout
+
+
+def test_the_tactics_travel_with_the_reproducer(tmp_path):
+    reproducer = negation(tactics=b"timings", condition="with fallback kernels")
+    result = result_of(finding(reproducer), runtime=TENSORRT_10)
+    write_bundle(result, result.findings[0], tmp_path, zipped=True)
+    assert zipfile.Path(tmp_path / "reproducer.zip", "timing.cache").read_bytes() == b"timings"
+    text = (tmp_path / "issue.md").read_text()
+    for part in "--load-timing-cache timing.cache", "--timingCacheFile=timing.cache", "only with fallback":
+        assert part in text
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_only_a_variable_turns_tf32_off_on_rtx(tf32):
+    result = result_of(settings=Settings(tf32=tf32), cure=cure())
+    commands = [command(result, negation()) for command in (polygraphy_command, trtexec_command)]
+    for command in *commands, trtexec_cure_command(result):
+        assert ("NVIDIA_TF32_OVERRIDE=0 " in command) != tf32
+
+
+@pytest.mark.parametrize(
+    ("symbol", "flag"),
+    [(b"getCreators", "dynamic"), (b"getPluginCreators", "dynamic"), (b"initLibMyPlugins", "static")],
+)
+def test_a_plugin_library_gets_the_flag_that_loads_it(tmp_path, symbol, flag):
+    (tmp_path / "p.so").write_bytes(b"\x7fELF\0" + symbol + b"\0")
+    result = result_of(runtime=TENSORRT_10, settings=Settings(plugins=(str(tmp_path / "p.so"),)))
+    assert f" --{flag}Plugins=./p.so " in trtexec_command(result, negation())
+    assert bool(polygraphy_command(result, negation())) == (flag == "static")
+
+
+@pytest.mark.parametrize(
+    ("word", "written"),
+    [
+        (r"--onnx=C:\m\a.onnx", r"--onnx=C:\m\a.onnx"),
+        (r"--onnx=C:\my models\a.onnx", r'"--onnx=C:\my models\a.onnx"'),
+        (r"/a\.(1|2)/Pow$", r'"/a\.(1|2)/Pow$"'),
+        ("C:\\my models\\", r'"C:\my models\\"'),
+        ('%PATH% "&', r'^"^%PATH^% \^"^&^"'),
+    ],
+)
+def test_commands_are_quoted_for_cmd_on_windows(monkeypatch, word, written):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        line = command_line(["tool", word], ["A=1"])
+    assert line == f'set "A=1" && tool {written}'
 
 
 def test_a_16_bit_output_with_wrong_values_keeps_its_declared_type():
