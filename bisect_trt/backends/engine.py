@@ -18,6 +18,7 @@ from bisect_trt.backends.store import WeightStore, array_digest
 from bisect_trt.backends.tensorrt import TensorRTRunner, caches, supports_weak_typing
 from bisect_trt.backends.worker import BackendRunner
 from bisect_trt.errors import InputError, MachineError, NoGpuError
+from bisect_trt.graph.bodies import with_their_bodies
 from bisect_trt.graph.export import to_model
 from bisect_trt.graph.model import Graph
 from bisect_trt.graph.other_inputs import inputs_to_vary
@@ -33,7 +34,7 @@ _OBSERVED = Runtime("observed")
 _BASE_SECONDS, _SECONDS_A_NODE, _SECONDS_A_BYTE = 30, 0.5, 1e-6
 # A saved engine's nodes are not known, and its kernels may have to be compiled.
 _LOADING_SECONDS = 300
-# TensorRT proper times its tactics, which takes far longer than any other backend needs.
+# TensorRT proper times its tactics, which takes far longer than other backends need. So do torch's compilers.
 _TACTIC_TIMING = 10
 # A probe need not be sure of a hang, since verification waits the whole time.
 _PROBE_SHARE, _PAST_THE_SLOWEST = 1 / 6, 5
@@ -83,6 +84,8 @@ class Engine:
         is_missing = options.is_auto and not pool and options.observed is None
         self.fallback = "no TensorRT is installed" if is_missing else None
         self._builder: _BuilderAlone | None = None
+        self._starting = threading.Lock()
+        self._started: Runtime | None = None
 
     @property
     def runtime(self) -> Runtime:
@@ -90,8 +93,13 @@ class Engine:
         running = self._running
         return self._builder.runtime if self._builder and self._builder.has_refused else running
 
-    @cached_property
+    @property
     def _running(self) -> Runtime:
+        with self._starting:
+            self._started = self._started or self._start()
+            return self._started
+
+    def _start(self) -> Runtime:
         if not self._pool:
             return _EMULATOR if self._options.observed is None else _OBSERVED
         try:
@@ -162,7 +170,7 @@ class Engine:
         """With no GPU, the run in which TensorRT for RTX fails to build this, if it is there and does."""
         if self._running is not _EMULATOR or not (builder := self._builder):
             return None
-        job = self._job(build)
+        job = replace(self._job(build), thorough=True)
         shapes = [array.shape for array in build.feeds.values()]
         key = hashlib.sha256(
             job.model + repr((job.settings, job.settings.profile, shapes)).encode()
@@ -207,6 +215,8 @@ class Engine:
         # The settings' text lacks the profile, and a model with open axes lacks the shapes that are fed.
         if profile := build.settings.profile:
             feeds.append(("", repr((profile, [array.shape for array in build.feeds.values()]))))
+        if compilation := build.settings.compilation:
+            feeds.append(("", repr((compilation, self.runtime.libraries))))
         model = to_model(build.graph, array_digest).SerializeToString()
         return hashlib.sha256(repr((context, feeds)).encode() + model).hexdigest()
 
@@ -237,8 +247,8 @@ class Engine:
 
     def _job(self, build: Build) -> Job:
         model = self._weights.serialized(build.graph)
-        folder = self._weights.folder
-        return Job(model, folder, build.feeds, build.settings, build.keep_fp32, retimed=build.retimed)
+        kept = tuple(sorted(with_their_bodies(build.graph, build.keep_fp32))) if build.keep_fp32 else ()
+        return Job(model, self._weights.folder, build.feeds, build.settings, kept, retimed=build.retimed)
 
     def _saved_job(self, path: Path) -> tuple[Job, float]:
         """With its timeout."""
@@ -286,7 +296,7 @@ class Engine:
             return self._options.timeout
         size = sum(array.nbytes for array in graph.constants.values())
         patient = _BASE_SECONDS + len(graph.nodes) * _SECONDS_A_NODE + size * _SECONDS_A_BYTE
-        patient *= _TACTIC_TIMING if self.runtime.name == "tensorrt" else 1
+        patient *= _TACTIC_TIMING if self.runtime.name == "tensorrt" or self.runtime.libraries else 1
         # Until some build has ended, nothing says how slow this machine is.
         if impatient and self._slowest:
             return min(patient, max(patient * _PROBE_SHARE, _PAST_THE_SLOWEST * self._slowest))

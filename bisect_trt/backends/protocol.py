@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from bisect_trt.settings import Profile, Runtime, Settings
+from bisect_trt.settings import Partition, Profile, Runtime, Settings
 
 if TYPE_CHECKING:
     import onnx
@@ -90,6 +90,8 @@ class Run:
     more: tuple[Run, ...] = ()
     # What the engine was built for. Only the engine itself can tell that of a saved one.
     profile: Profile = ()
+    # Of a module that Torch-TensorRT compiled.
+    partition: Partition | None = None
     # The worker cannot take another job.
     ends_process: bool = False
 

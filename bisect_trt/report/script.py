@@ -4,6 +4,7 @@ from pprint import pformat
 
 import numpy as np
 
+from bisect_trt.graph.bodies import with_their_bodies
 from bisect_trt.graph.convert import to_graph
 from bisect_trt.graph.other_inputs import inputs_to_vary
 from bisect_trt.graph.weights import WeightReader
@@ -26,6 +27,7 @@ _PATIENCE_SECONDS = 600
 
 def repro_script(result: Result, verdict: Verdict, reproducer: Reproducer) -> str:
     graph = reproducer.model.graph
+    converted = to_graph(reproducer.model, WeightReader(None))
     saved_types = {name: widened(array).dtype.name for name, array in reproducer.expected.items()}
     compares = verdict in ("miscompile", "precision")
     # Only a steady wrong result is known to show in the first execution.
@@ -35,13 +37,13 @@ def repro_script(result: Result, verdict: Verdict, reproducer: Reproducer) -> st
     runs_again = result.runtime.is_tensorrt and not is_plain
     constants = {
         "profile": {each.input: (each.min, each.opt, each.max) for each in reproducer.profile},
-        "varied": runs_again and list(inputs_to_vary(to_graph(reproducer.model, WeightReader(None)))),
+        "varied": runs_again and list(inputs_to_vary(converted)),
         "tolerances": {name: _pair(tolerance) for name, tolerance in reproducer.tolerances.items()},
         "spare_tolerance": _pair(spare_tolerance(result)),
         "types": {
             name: kind for name, kind in output_types(reproducer).items() if kind != saved_types.get(name)
         },
-        "keep_fp32": list(reproducer.keep_fp32),
+        "keep_fp32": sorted(with_their_bodies(converted, reproducer.keep_fp32)),
         "plugins": plugin_files(result.settings),
         "error_parts": _crash_parts(reproducer) if verdict == "crash" else _error_parts(reproducer),
     }

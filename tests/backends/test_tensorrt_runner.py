@@ -1,7 +1,6 @@
 """The runner against a strict fake of each version."""
 
 import itertools
-import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,6 @@ import pytest
 from bisect_trt import races
 from bisect_trt.backends.protocol import Failure, Job, Layer
 from bisect_trt.backends.tensorrt import (
-    TensorRTRunner,
     caches,
     execute,
     inspector,
@@ -23,38 +21,11 @@ from bisect_trt.backends.tensorrt import (
 )
 from bisect_trt.errors import GpuMemoryError, InputError, MachineError, NoGpuError
 from bisect_trt.settings import Runtime, Settings
-from tests.backends.fake_tensorrt import DataType, Driver, Machine, Node, Status, Tensor, make_tensorrt
+from tests.backends.fake_tensorrt import DataType, Node, Status, Tensor
 
 VERSIONS = ["10.0.1", "10.16.1.11", "11.4.0.106", "1.4.0.76", "1.6.1.120"]
 X = np.array([1, 2], np.float32)
 WEAK_BF16 = Settings(typing="weak", weak_precision="bf16")
-
-
-@pytest.fixture
-def machine():
-    return Machine()
-
-
-@pytest.fixture
-def install(machine, monkeypatch):
-    def install(version="10.16.1.11", **options):
-        name = "tensorrt-rtx" if version.startswith("1.") else "tensorrt"
-        module = make_tensorrt(machine, name.replace("-", "_"), version)
-        monkeypatch.setitem(sys.modules, module.__name__, module)
-        monkeypatch.setitem(sys.modules, "cuda.bindings.driver", Driver(machine))
-        return pickle.loads(pickle.dumps(TensorRTRunner(name, **options)))
-
-    return install
-
-
-@pytest.fixture
-def start(install):
-    def start(*version):
-        runner = install(*version)
-        runner.start()
-        return runner
-
-    return start
 
 
 def job(settings=None, feeds=None, **options):
@@ -298,6 +269,30 @@ def test_tensorrt_runs_out_of_memory(start, machine, step, error, warning):
     machine.failures[step], machine.warnings[step] = error, warning
     with pytest.raises(GpuMemoryError, match="Fake GPU 0 ran out of memory"):
         start().run(job())
+
+
+@pytest.mark.parametrize(
+    "warning",
+    [
+        "Skipping tactic 3 due to insufficient memory on requested size of 9385 detected for tactic 0x04.",
+        "Tactic Device request: 9385MB Available: 7649MB. Device memory is insufficient to use tactic.",
+    ],
+)
+@pytest.mark.parametrize("error", ["Could not find any implementation for node a", "Assertion n > 0 failed"])
+def test_a_tactic_too_large_to_try_hides_no_failure(start, machine, warning, error):
+    machine.failures["build"], machine.warnings["build"] = error, warning
+    assert start().run(job()).failure == Failure("build_failure", error)
+
+
+def test_too_little_workspace_is_no_finding(start, machine):
+    machine.failures["build"] = "Could not find any implementation for node a due to insufficient workspace."
+    runner, limited = start(), Settings(workspace_mib=4)
+    with pytest.raises(InputError, match="--workspace of more than 4 MiB"):
+        runner.run(job(limited, thorough=True))
+    with pytest.raises(GpuMemoryError, match="insufficient workspace"):
+        runner.run(job(thorough=True))
+    # An engine of our own making, such as one with every tensor marked, does not end the run.
+    assert runner.run(job(limited)).failure.verdict == "build_failure"
 
 
 @pytest.mark.parametrize("shape", [(1024,), (-1,)])

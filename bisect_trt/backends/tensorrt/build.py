@@ -26,7 +26,9 @@ def build_plan(library: Library, job: Job, caches: Caches | None = None, *, has_
         raise MachineError("bf16 needs a GPU of compute capability 8.0 or later")
     if not parsed:
         errors = "\n".join(str(parser.get_error(index)) for index in range(parser.num_errors))
-        raise BuildError(errors or library.log.errors() or "The model could not be parsed")
+        raise BuildError(
+            library.log.relevant(errors) or library.log.errors() or "The model could not be parsed"
+        )
 
     config = _create_config(library, job.settings)
     _add_profile(builder, network, config, job.feeds, job.settings.profile)

@@ -19,7 +19,7 @@ DEBUG_TENSOR_LIMIT = 1 << 30
 def onnx_nodes(metadata: str | None) -> tuple[str, ...]:
     """The names in `[ONNX Layer: name]` groups, whatever separates them. A name may hold brackets."""
     groups = (metadata or "").split("[ONNX Layer: ")[1:]
-    # MarkedRun a local function, more fields follow the name.
+    # Inside a local function, more fields follow the name.
     names = (group.rpartition("]")[0].partition(" | ")[0] for group in groups)
     return tuple(dict.fromkeys(filter(None, names)))
 

@@ -1,12 +1,20 @@
-"""What is installed, and the command that adds a missing piece on this machine."""
+"""What is installed, and what to add on this machine. hatch_build.py imports this, with no dependencies."""
 
 import ctypes
+import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from bisect_trt.settings import TENSORRTS
 
 _JETSON_RELEASE = Path("/etc/nv_tegra_release")
+# The packages that hold the same module as each of these. Installing one writes over another.
+_VARIANTS = {
+    "onnxruntime": r"onnxruntime-(gpu|directml|openvino|qnn|training)",
+    "tensorrt": r"tensorrt(-cu\d+)?",
+    "tensorrt-rtx": r"tensorrt-rtx(-cu\d+)?",
+}
 
 
 def installed() -> list[str]:
@@ -42,7 +50,25 @@ def bindings_command() -> str:
 
 
 def tensorrt_command(name: str) -> str:
+    if package := _tensorrt_package(name):
+        return f"pip install {package}"
+    return "sudo apt install python3-libnvinfer, and make your venv with --system-site-packages"
+
+
+def _tensorrt_package(name: str) -> str | None:
+    """None on a Jetson, whose TensorRT comes with the system."""
     if name == "tensorrt" and _JETSON_RELEASE.exists():
-        return "sudo apt install python3-libnvinfer, and make your venv with --system-site-packages"
+        return None
     # The package with the plain name is built for the newest CUDA.
-    return f"pip install {name}-cu12" if driver_cuda() == 12 else f"pip install {name}"
+    return f"{name}-cu12" if driver_cuda() == 12 else name
+
+
+def fitted_requirement(requirement: str, packages: Iterable[str]) -> str | None:
+    """What to ask for in its place, so that it suits the driver and replaces no runtime among `packages`."""
+    name, least, version = requirement.partition(">=")
+    names = sorted(package.lower().replace("_", "-") for package in packages)
+    if name in _VARIANTS and (own := [each for each in names if re.fullmatch(_VARIANTS[name], each)]):
+        return own[-1]
+    if name in TENSORRTS:
+        return (package := _tensorrt_package(name)) and f"{package}{least}{version}"
+    return f"{requirement},<13" if name == "cuda-bindings" and driver_cuda() == 12 else requirement

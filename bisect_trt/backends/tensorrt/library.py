@@ -45,8 +45,7 @@ class Log:
         self.denied_memory: list[str] = []
 
     def add(self, message: str, *, is_error: bool = False) -> None:
-        # With no driver, TensorRT follows each error with a complaint about that.
-        if "catchCudaError" in message and not self._has_gpu:
+        if not (message := self.relevant(message)):
             return
         self._lines.append(f"[{'E' if is_error else 'W'}] {message.strip()}")
         if _TACTIC_TOO_LARGE.search(message):
@@ -56,6 +55,10 @@ class Log:
             self.denied_memory.append(message.strip())
         if is_error:
             self._errors.append(message.strip())
+
+    def relevant(self, text: str) -> str:
+        """With no driver, TensorRT follows each error with a complaint about that."""
+        return "\n".join(line for line in text.splitlines() if self._has_gpu or "catchCudaError" not in line)
 
     def clear(self) -> None:
         self._lines.clear()

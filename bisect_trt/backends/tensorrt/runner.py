@@ -125,13 +125,16 @@ class TensorRTRunner:
         runtime, lines = self._runtime, failure.message.splitlines()
         too_small = next(filter(_SMALL_WORKSPACE.search, lines), None)
         if too_small and (limit := job.settings.workspace_mib) is not None:
+            # A marked or cured engine may need more than the user's own, and is then simply not to be had.
+            if not job.thorough:
+                return failure
             raise InputError(f"The engine needs a --workspace of more than {limit} MiB: {too_small}")
         # A builder that was denied memory drops tactics. That is the reason only if it gives no other.
         if all("Could not find any implementation" in line for line in lines):
             lines += self._library.log.denied_memory
         if line := too_small or next(filter(OUT_OF_MEMORY.search, lines), None):
             raise GpuMemoryError(f"{runtime.gpu or 'The builder'} ran out of memory: {line}")
-        if _UNUSABLE_GPU.search(failure.message):
+        if self._gpu and _UNUSABLE_GPU.search(failure.message):
             raise MachineError(
                 f"{runtime.name} {runtime.version} cannot use {runtime.gpu} (compute capability "
                 f"{runtime.compute_capability}): {' '.join(failure.message.split())}"
