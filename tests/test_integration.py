@@ -9,7 +9,7 @@ from bisect_trt import BuildError, Result, bisect
 from bisect_trt.status import exit_status
 from bisect_trt.tensors.feeds import load_observed
 from tests import mistaken as m
-from tests.planted import GraphBuilder, Planted, case, chain
+from tests.planted import GraphBuilder, Planted, case, chain, deployed
 
 GRAPH = """<ir_version: 8, opset_import: ["": 18]>
 g (float[2,3,4,6] image, int64[2,6] ids, int64[2,6] kinds)
@@ -178,6 +178,21 @@ def test_a_mask_does_not_widen_what_counts_as_rounding():
     saved = m.going_in(m.fortran, "x")(m.right_engine(model, feeds, "fp16"), [feeds])
     result = judged(saved, model, feeds)
     assert (result.verdict, result.findings[0].mismatch.wrong_elements > 20) == ("integration", True)
+
+
+def test_nonsense_behind_a_near_tie_is_not_healthy():
+    model, inputs, _ = deployed("class_offset_nms")
+    feeds = dict(np.load(inputs))
+    engine = m.right_engine(model, feeds, "fp32")
+    ((name, boxes),) = engine(feeds).items()
+
+    def verdict(saved):
+        return judged(saved, model, feeds, "fp32").verdict
+
+    assert verdict({name: boxes[::-1][3:]}) == "healthy"
+    for nonsense in np.zeros_like(boxes), np.full_like(boxes, np.nan), boxes * 3 + 1:
+        assert verdict({name: nonsense}) == "untested"
+    assert verdict(m.coming_out(m.fortran, name)(engine, [feeds])) == "integration"
 
 
 def test_an_overflow_stays_a_precision_fault():

@@ -8,12 +8,14 @@ import numpy as np
 from bisect_trt.backends.reference import Program
 from bisect_trt.case.case import Case
 from bisect_trt.case.prepare import Workload
+from bisect_trt.compare import OUTPUT_BOUND, distance
 from bisect_trt.graph.cast import widen
 from bisect_trt.graph.cut import downstream
 from bisect_trt.graph.formats import FP32
 from bisect_trt.graph.model import Graph, unused_name
 from bisect_trt.judge.judge import Deviation, judge
 from bisect_trt.locate.observe import as_bound
+from bisect_trt.outside.likeness import is_unlike
 from bisect_trt.settings import Precision
 from bisect_trt.tensors.spec import Array, Tensors
 
@@ -40,11 +42,16 @@ class Call:
 
     @cached_property
     def wrong(self) -> dict[str, Deviation]:
-        """The saved outputs that rounding does not explain."""
-        deviations = judge(self.case, self.outputs).deviations
+        """The saved outputs that rounding does not explain, or that only near ties excuse."""
+        case, expected = self.case, self.case.expected
+        found = {each.tensor: each for each in judge(case, self.outputs).deviations}
+        for name, actual in self.outputs.items():
+            is_far = name not in found and distance(actual, expected[name]).error > OUTPUT_BOUND
+            if is_far and is_unlike(case, name, actual, expected[name]):
+                found[name] = Deviation(name, "wrong_values", actual, expected[name])
         # Only now, since the judge allows for more where it lacks the reference's inner tensors.
-        self.case.reference.release()
-        return {each.tensor: each for each in deviations}
+        case.reference.release()
+        return found
 
     @property
     def is_precision_unknown(self) -> bool:

@@ -49,7 +49,7 @@ def judge_engine(workload: Workload, state: RunState, then: Callable[[Workload, 
     own = _judged(path, replace(workload, profile=()), state)
     ends, notes = (None, []) if own.result.faults else _at_the_ends(path, own.workload, built_for, state)
     # A metric holds for the user's samples together, and says nothing of one that was resized.
-    if ends and ends.result.faults and not (workload.metrics and ends.result.verdict == "precision"):
+    if ends and ends.result.verdict not in (("healthy", "precision") if workload.metrics else ("healthy",)):
         result = _of_first_sample(then(ends.workload, ends.result), ends.workload, own.result.samples)
         return noting(result, *(ends.notes or own.notes), *notes)
     return noting(then(own.workload, own.result), *own.notes, *notes)

@@ -156,8 +156,9 @@ def _stale(call: Call) -> Iterator[Mistake]:
 
 def _of_inputs(call: Call) -> Iterator[Mistake]:
     case, graph = call.case, call.case.graph
-    # Any value there could make the reference ask for any amount of memory.
+    # Any value there could make the reference ask for any amount of memory or time.
     sizes = {name for node in graph.nodes for name in shape_operands(node)}
+    sizes |= {node.inputs[0] for node in graph.nodes if node.op == "Loop" and node.inputs[0]}
     measures = {name for node in graph.nodes if node.op in MEASURES for name in node.writes}
     feeds = {
         name: array

@@ -13,7 +13,7 @@ from bisect_trt.outside.engine_file import judge_engine
 from bisect_trt.outside.explain import explain
 from bisect_trt.outside.guess import precision_hints
 from bisect_trt.outside.rebuild import gives_the_same, rebuilt
-from bisect_trt.outside.saved import judge_outputs, noting
+from bisect_trt.outside.saved import UNLIKE, judge_outputs, noting
 from bisect_trt.parallel import Stopped
 from bisect_trt.pipeline import run_pipeline
 from bisect_trt.progress import Tracker
@@ -54,7 +54,8 @@ def _beside_our_build(state: RunState, workload: Workload, result: Result) -> Re
 
 def _explained(result: Result, workload: Workload, state: RunState) -> Result:
     """With the verdict `integration`, if a mistake around the engine reproduces the wrong outputs."""
-    if not (samples := [each.sample for each in result.faults if each.verdict == "miscompile"]):
+    samples = [each.sample for each in result.faults if each.verdict == "miscompile"]
+    if not samples and not (result.verdict == "untested" and result.outputs):
         return result
     state.progress.begin("locate")
     last = len(workload.samples) - 1
@@ -75,4 +76,5 @@ def _explained(result: Result, workload: Workload, state: RunState) -> Result:
         "integration", mistake.cause, "", "", mistake.tensors[0], "", mistake.happened,
         mismatch=wrong.mismatch, sample=call.index, fix=mistake.fix,
     )  # fmt: skip
-    return replace(result, verdict="integration", findings=(finding,), sample=call.index)
+    notes = tuple(note for note in result.notes if not note.endswith(UNLIKE))
+    return replace(result, verdict="integration", findings=(finding,), notes=notes, sample=call.index)
