@@ -1,6 +1,5 @@
 """Names a cure's nodes as ModelOpt's AutoCast will know them, which is after it has changed the graph."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import count
@@ -10,14 +9,13 @@ import onnx
 
 from bisect_trt.graph.model import Graph, all_nodes
 from bisect_trt.graph.ops import QUANTIZERS
-from bisect_trt.grouping import grouped
+from bisect_trt.report.patterns import patterns_for
 from bisect_trt.result import Cure
 
 # AutoCast converts a model that is older, with a library that names nodes in its own way.
 _LEAST_OPSET = {"fp16": 13, "bf16": 22}
 # It fuses these into one node, which it names after the first. The last is optional.
 _LAYER_NORM = ("ReduceMean", "Sub", "Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add")
-_NUMBER = re.compile(r"([0-9]+)")
 
 
 def autocast_patterns(
@@ -55,45 +53,6 @@ def autocast_patterns(
     # Where the number in a name cannot be foreseen, every unnamed node of that operator is excluded.
     unnamed = {rf"(node_)?{nodes[place].op_type}_\d+$" for place in kept if not names[place]}
     return (*patterns_for(wanted, {*names, *fused}.difference(wanted)), *sorted(unnamed))
-
-
-def patterns_for(names: Sequence[str], others: Collection[str]) -> Iterator[str]:
-    """A few regular expressions that match all of `names` and none of `others`."""
-    rivals = grouped(map(_NUMBER.split, others), _wording)
-    patterns = (
-        pattern.rpartition("/")
-        for wording, alike in grouped(map(_NUMBER.split, dict.fromkeys(names)), _wording).items()
-        for pattern in _patterns(alike, ["".join(parts) for parts in rivals.get(wording, ())])
-    )
-    # torch names a node by its module's path, and nodes of one module share a pattern.
-    for module, split in grouped(patterns, lambda parts: "".join(parts[:2])).items():
-        ends = "|".join(parts[2] for parts in split)
-        yield f"{module}({ends})$" if len(split) > 1 else f"{module}{ends}$"
-
-
-def _patterns(alike: Sequence[list[str]], others: Sequence[str]) -> Iterator[str]:
-    """For names that differ only in their numbers, each split at those."""
-    columns = [list(dict.fromkeys(column)) for column in zip(*alike, strict=True)]
-    for are_listed in False, True:
-        pattern = "".join(
-            _escaped(column[0]) if len(column) == 1 else f"({'|'.join(column)})" if are_listed else r"\d+"
-            for column in columns
-        )
-        if not any(re.fullmatch(pattern, name) for name in others):
-            yield pattern
-            return
-    fewest = min((len(column), index) for index, column in enumerate(columns) if len(column) > 1)[1]
-    for part in grouped(alike, lambda parts: parts[fewest]).values():
-        yield from _patterns(part, others)
-
-
-def _wording(parts: list[str]) -> tuple[str, ...]:
-    return tuple(parts[::2])
-
-
-def _escaped(text: str) -> str:
-    """Escaping also hides a leading dash and line breaks."""
-    return "".join(re.escape(char) if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _places(graph: Graph, nodes: Sequence[onnx.NodeProto]) -> dict[str, int | None]:

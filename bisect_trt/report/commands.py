@@ -12,6 +12,7 @@ import onnx
 from bisect_trt.report import layout
 from bisect_trt.report.bindings import output_types, spare_tolerance
 from bisect_trt.report.layer_names import pins_for
+from bisect_trt.report.patterns import patterns_for
 from bisect_trt.report.shell import command_line
 from bisect_trt.result import Reproducer, Result
 from bisect_trt.settings import Profile, Settings
@@ -91,13 +92,27 @@ def trtexec_command(result: Result, reproducer: Reproducer) -> str:
 
 def autocast_command(result: Result, folder: Path = Path()) -> str:
     """Casts the user's fp32 model into the result's `folder`. Empty where AutoCast cannot give the cure."""
-    if not (result.cure and result.cure.autocast and result.fp32_file):
+    if not (result.cure and result.cure.autocast and result.fp32_file) or result.quantizers:
         return ""
     words = ["python", "-m", "modelopt.onnx.autocast", f"--onnx_path={result.fp32_file}"]
     words += [f"--output_path={folder / _AUTOCAST_FILE}", f"--low_precision_type={result.precision}"]
     # With any other bound it runs the model on random inputs, and keeps more nodes than the cure needs.
     words += ["--keep_io_types", "--data_max=inf"]
     return command_line([*words, "--nodes_to_exclude", *result.cure.autocast])
+
+
+def modelopt_option(result: Result) -> str:
+    """For ModelOpt's ONNX quantizer, which leaves out whole nodes. Empty where that is no cure."""
+    cure = result.cure
+    rows = [row for row in result.quantizers if cure and row.node in cure.unquantized]
+    # It has no option that sets one scale, and writes NVFP4 and MXFP8 only from torch.
+    if not (cure and rows) or cure.rescaled:
+        return ""
+    if any(not row.readers or row.format in ("NVFP4", "MXFP8") for row in rows):
+        return ""
+    readers = [name for row in rows for name in row.readers]
+    others = {name for row in result.quantizers for name in row.readers}.difference(readers)
+    return command_line(["--nodes_to_exclude", *patterns_for(readers, others)])
 
 
 def trtexec_cure_command(result: Result, folder: Path = Path()) -> str:

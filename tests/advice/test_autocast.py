@@ -14,9 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bisect_trt import bisect
-from bisect_trt.advice.autocast import autocast_patterns, patterns_for
+from bisect_trt.advice.autocast import autocast_patterns
 from bisect_trt.graph.load import load_model
 from bisect_trt.report.commands import autocast_command
+from bisect_trt.report.patterns import patterns_for
 from tests.planted import case
 from tests.report.saved_results import AWKWARD, cure
 

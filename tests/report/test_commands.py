@@ -11,19 +11,20 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_trt.advice.autocast import patterns_for
 from bisect_trt.report.bindings import output_types
 from bisect_trt.report.bundle import write_bundle
 from bisect_trt.report.commands import (
     autocast_command,
     cure_commands,
+    modelopt_option,
     polygraphy_command,
     trtexec_command,
     trtexec_cure_command,
 )
 from bisect_trt.report.issue import issue_text
+from bisect_trt.report.patterns import patterns_for
 from bisect_trt.report.shell import command_line
-from bisect_trt.result import Cure, Element
+from bisect_trt.result import Cure, Element, QuantizerRow, Rescale
 from bisect_trt.settings import Runtime, Settings, ShapeRange
 from bisect_trt.tensors.write import outputs_json
 from bisect_trt.trtexec.call import read_call
@@ -188,6 +189,15 @@ def test_a_cure_replaces_the_profile_and_the_settings(changes, flags):
     cured = Cure((), (), 0.004, open_axis().model, shapes={"x": (4,)}, **changes)
     result = result_of(runtime=TENSORRT_11, settings=Settings(profile=PROFILE), cure=cured)
     assert trtexec_cure_command(result) == f"trtexec --onnx=fixed.onnx {flags} --saveEngine=fixed.engine"
+
+
+def test_modelopts_quantizer_is_told_to_leave_out_the_readers():
+    rows = tuple(QuantizerRow(f"q{i}", "t", "INT8", False, (f"/block.{i}/MatMul",)) for i in range(3))
+    cured = replace(cure(), unquantized=("q0", "q2"))
+    option = modelopt_option(result_of(cure=cured, quantizers=rows))
+    assert option == r"--nodes_to_exclude '/block\.(0|2)/MatMul$'"
+    rescaled = replace(cured, rescaled=(Rescale("q1", 1, 2),))
+    assert modelopt_option(result_of(cure=rescaled, quantizers=rows)) == ""
 
 
 def test_no_cure_has_no_command():
