@@ -18,6 +18,7 @@ SYMPTOMS: dict[Cause, str] = {
     "underflow": "underflows",
     "rounding": "loses its value to rounding",
     "cancellation": "loses its value to cancellation",
+    "quantization": "loses too much to quantization",
     "accumulation": "adds to an error that builds up",
     "wrong_values": "gives wrong values",
     "inf_or_nan": "gives inf or NaN",
