@@ -3,12 +3,14 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx.parser
 import pytest
 
-from bisect_trt import Result
+from bisect_trt import Result, bisect
 from bisect_trt.errors import InputError
 from bisect_trt.options import Options
+from bisect_trt.settings import ShapeRange
 from bisect_trt.trtexec.call import read_call
 from tests.planted import case
 from tests.shell import Shell
@@ -85,6 +87,28 @@ def test_layer_names_match_as_in_trtexec():
     (pattern,) = read(f"{OBEY} --layerPrecisions=/a.0/Pow:fp32,'b:*':fp32,Add:fp32").options.keep_fp32
     names = ["/a.0/Pow", "b:7", "Add", "/a_0/Pow", "/a.0/Pow_1", "Add_2"]
     assert [name for name in names if re.fullmatch(pattern, name)] == names[:3]
+
+
+def test_a_wildcard_stands_for_the_inputs_that_it_fits():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 19]>
+        g (float[n] past_0, float[n] past_1, float[n] x) => (float[n] y) { y = Sum(past_0, past_1, x) }""")
+    call = read("--shapes=past_*:2,past_1:1,x:2 --loadInputs=past*:a.bin,x:C:\\x.bin", model)
+    assert call.options.shapes == {"past_0": (2,), "past_1": (1,), "x": (2,)}
+    assert call.inputs == Path("past_0:a.bin,past_1:a.bin,x:C:\\x.bin")
+
+
+def test_the_library_builds_for_the_commands_profile_and_inputs(tmp_path):
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 19]> g (float[n,2] x) => (float[n,2] y) { y = Exp(x) }'
+    )
+    onnx.save(model, tmp_path / "m.onnx")
+    np.full((3, 2), 20, np.float32).tofile(tmp_path / "x.bin")
+    line = f"trtexec --onnx={tmp_path}/m.onnx --fp16 --loadInputs=x:{tmp_path}/x.bin --shapes=x:3x2"
+    line += " --minShapes=x:1x2 --optShapes=x:2x2 --maxShapes=x:4x2"
+    result = bisect(trtexec=line, backend="emulator", progress=False)
+    assert result.findings[0].cause == "overflow"
+    assert result.settings.profile == (ShapeRange("x", (1, 2), (2, 2), (4, 2)),)
+    assert "--minShapes=x:1x2 --optShapes=x:2x2 --maxShapes=x:4x2 --shapes=x:3x2" in str(result)
 
 
 def test_a_flag_that_trtexec_itself_ignores_is_pointed_out(caplog):

@@ -5,13 +5,16 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bisect_trt.errors import InputError
 from bisect_trt.options import Options, listed_shapes, unquoted
 from bisect_trt.tensors.refusal import closest_name_hint, quoted
 from bisect_trt.trtexec.known import NO_EFFECT, OTHER_ENGINE
 from bisect_trt.trtexec.line import flags_of
+
+if TYPE_CHECKING:
+    from bisect_trt.graph.model import Graph
 
 _PROFILE = {"--minShapes": "min_shapes", "--optShapes": "opt_shapes", "--maxShapes": "max_shapes"}
 _PLUGINS = ("--plugins", "--staticPlugins", "--dynamicPlugins")
@@ -34,11 +37,11 @@ def read_call(model: Any, inputs: Any, trtexec: str | None = None, **keywords: A
         raise InputError(f"trtexec must be the command as one string, not {quoted(trtexec)}.")
     line = _Line(trtexec)
     model = _one_of(model, line.path("--onnx"), "model", "--onnx")
-    inputs = _one_of(inputs, line.raw_inputs(), "inputs", "--loadInputs")
+    inputs = _one_of(inputs, line.raw_inputs(model), "inputs", "--loadInputs")
     # Other inputs have shapes of their own.
     needs_shapes = inputs is None or "--loadInputs" in line.values
     keywords["engine"] = _one_of(own.engine, line.path("--loadEngine"), "engine", "--loadEngine")
-    said = line.builder() | line.shapes(needs_shapes) | line.precision(model)
+    said = line.builder() | line.shapes(model, needs_shapes) | line.precision(model)
     line.refuse_the_rest()
     theirs = Options.named(**said)
     added = {name: value for name, value in said.items() if value is not None}
@@ -92,9 +95,10 @@ class _Line:
     def path(self, flag: str) -> Path | None:
         return _expanded(value) if (value := self._value(flag)) else None
 
-    def raw_inputs(self) -> Path | None:
-        listed = self._value("--loadInputs")
-        return Path(os.path.expandvars(re.sub(r",\s+", ",", listed))) if listed else None
+    def raw_inputs(self, model: Any) -> Path | None:
+        files = _by_input(self._pairs("--loadInputs"), model)
+        listed = ",".join(f"{name}:{_expanded(file)}" for name, file in files.items())
+        return Path(listed) if listed else None
 
     def builder(self) -> dict[str, Any]:
         level = self._whole_number("--builderOptimizationLevel")
@@ -105,9 +109,9 @@ class _Line:
             "plugins": self._plugins,
         }
 
-    def shapes(self, needs_shapes: bool) -> dict[str, Any]:
+    def shapes(self, model: Any, needs_shapes: bool) -> dict[str, Any]:
         given = {flag: self._value(flag) for flag in (*_PROFILE, "--shapes")}
-        low, opt, high, fed = (listed_shapes(value, flag) for flag, value in given.items())
+        low, opt, high, fed = (_by_input(listed_shapes(value, flag), model) for flag, value in given.items())
         if (low or high) and not (low and opt and high):
             raise InputError("trtexec takes --minShapes and --maxShapes only together, with --optShapes.")
         said = {"shapes": opt | fed} if fed and needs_shapes else {}
@@ -169,7 +173,7 @@ class _Line:
                         "It can only keep a whole layer in fp32."
                     )
         # One pattern for all, since trtexec lets a name match nothing.
-        pattern = "|".join(".*".join(map(re.escape, layer.split("*", 1))) for layer in kept)
+        pattern = "|".join(map(_wildcard, kept))
         return {
             "keep_fp32": [f"({pattern})"] if kept else [],
             "strongly_typed": bool(rest & computed.items()) or None,
@@ -229,12 +233,32 @@ def _expanded(path: str) -> Path:
     return Path(os.path.expanduser(os.path.expandvars(path)))  # noqa: PTH111
 
 
-def _has_qdq(model: Any) -> bool:
-    from bisect_trt.graph.load import load_model  # Here, so that no other command waits for onnx.
+def _wildcard(name: str) -> str:
+    return ".*".join(map(re.escape, name.split("*", 1)))
 
-    return isinstance(model, str | os.PathLike) and any(
-        node.op == "DequantizeLinear" for node in load_model(model).graph.nodes
-    )
+
+def _by_input[T](given: dict[str, T], model: Any) -> dict[str, T]:
+    """A name with a `*` stands for each input that it fits, unless that has an entry of its own."""
+    found = {name: value for name, value in given.items() if "*" not in name}
+    if len(found) == len(given) or not (graph := _graph_of(model)):
+        return given
+    for pattern in (name for name in given if "*" in name):
+        fitting = [name for name in graph.inputs if re.fullmatch(_wildcard(pattern), name)]
+        found = dict.fromkeys(fitting or [pattern], given[pattern]) | found
+    return found
+
+
+def _has_qdq(model: Any) -> bool:
+    graph = _graph_of(model)
+    return graph is not None and any(node.op == "DequantizeLinear" for node in graph.nodes)
+
+
+def _graph_of(model: Any) -> "Graph | None":
+    import onnx  # Here, so that no other command waits for it.
+
+    from bisect_trt.graph.load import load_model
+
+    return load_model(model).graph if isinstance(model, str | os.PathLike | onnx.ModelProto) else None
 
 
 def _warn(text: str) -> None:
