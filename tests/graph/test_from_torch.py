@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 from bisect_trt.case.prepare import prepare
 from bisect_trt.errors import InputError, MachineError
-from bisect_trt.graph import from_torch
+from bisect_trt.graph import tracing
 from bisect_trt.graph.from_torch import export_module, module_paths
 from bisect_trt.options import Options
 from tests.graph.models import cast_model
@@ -196,7 +196,7 @@ def test_operators_without_a_bf16_form_run_in_fp32(torch, module_of):
 )
 def test_failed_export_is_one_line_and_restores_the_module(torch, module_of, capfd, forward, reason):
     module = module_of(forward)
-    with pytest.raises(InputError, match=f"^Could not export Example to ONNX: .*{reason}") as caught:
+    with pytest.raises(InputError, match=f"^Could not export Example( to ONNX)?: .*{reason}") as caught:
         export_module(module, torch.ones(2))
     assert "\n" not in str(caught.value)
     assert module.training
@@ -212,10 +212,39 @@ def test_running_out_of_memory_is_the_machines_fault(torch, module_of):
         export_module(module_of(forward), torch.ones(2))
 
 
-@pytest.mark.parametrize("inputs", [None, (), np.ones(2), "inputs.json"], ids=repr)
+@pytest.mark.parametrize("inputs", [None, (), np.ones(2)], ids=repr)
 def test_inputs_without_a_tensor_are_refused(convolution, inputs):
     with pytest.raises(InputError, match="example inputs"):
         export_module(convolution, inputs)
+
+
+def test_a_module_takes_several_samples_of_any_length(torch, module_of):
+    module = module_of(lambda self, x, bias: x.cumsum(1) + bias)
+    samples = [{"x": torch.ones(1, length), "bias": torch.ones(1)} for length in (1, 5, 3)]
+    workload = prepare(module, iter(samples), Options())
+    results = [workload.case(feeds, None).expected["output"].tolist() for feeds in workload.samples]
+    assert results == [[[2]], [[2, 3, 4, 5, 6]], [[2, 3, 4]]]
+
+
+def test_a_list_holds_samples_unless_it_fits_the_arguments(torch, module_of):
+    tensors = [torch.ones(2), torch.zeros(2)]
+    assert len(tracing.trace(module_of(lambda self, x: -x), tensors).samples) == 2
+    assert len(tracing.trace(module_of(lambda self, x, y: x - y), tensors).samples) == 1
+
+
+def test_samples_may_differ_only_in_their_tensors(torch, module_of):
+    with pytest.raises(InputError, match="only in their tensors"):
+        tracing.trace(module_of(lambda self, x, n: x * n), [(torch.ones(2), 2), (torch.ones(2), 3)])
+
+
+def test_a_saved_program_is_loaded_only_if_it_is_trusted(torch, module_of, tmp_path, monkeypatch):
+    path = tmp_path / "double.pt2"
+    torch.export.save(torch.export.export(module_of(lambda self, x: x * 2), (torch.ones(2),)), path)
+    workload = prepare(path, None, Options(trust_pt2=True))
+    assert workload.case(workload.samples[0], None).expected["output"].tolist() == [2, 2]
+    monkeypatch.delattr(torch.export, "load")
+    with pytest.raises(InputError, match=r"can run any code.*--trust-pt2"):
+        prepare(path, None, Options())
 
 
 def test_function_is_refused(torch):
@@ -224,7 +253,7 @@ def test_function_is_refused(torch):
 
 
 def test_missing_torch_names_the_extra(monkeypatch):
-    monkeypatch.setattr(from_torch, "find_spec", lambda package: None)
+    monkeypatch.setattr(tracing, "find_spec", lambda package: None)
     with pytest.raises(InputError, match=r"needs torch.*bisect-trt\[torch\]"):
         export_module(object(), ())
 
