@@ -85,7 +85,7 @@ class Engine:
         self.fallback = "no TensorRT is installed" if is_missing else None
         self._builder: _BuilderAlone | None = None
         self._starting = threading.Lock()
-        self._started: Runtime | None = None
+        self._started: Runtime | MachineError | None = None
 
     @property
     def runtime(self) -> Runtime:
@@ -95,9 +95,15 @@ class Engine:
 
     @property
     def _running(self) -> Runtime:
+        """Every thread gets the answer, or the error, that the first one got."""
         with self._starting:
-            self._started = self._started or self._start()
-            return self._started
+            try:
+                self._started = self._started or self._start()
+            except MachineError as error:
+                self._started = error
+        if isinstance(self._started, MachineError):
+            raise self._started
+        return self._started
 
     def _start(self) -> Runtime:
         if not self._pool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -19,12 +21,15 @@ from bisect_trt.backends import choose
 from bisect_trt.backends.emulator import run_emulated
 from bisect_trt.backends.pool import pool_for
 from bisect_trt.backends.protocol import Job, Run
+from bisect_trt.backends.worker import BackendRunner
 from bisect_trt.errors import GpuMemoryError, NoGpuError
 from bisect_trt.graph.cast import lower, own_low_type, with_boundary_casts
 from bisect_trt.graph.load import load_model
 from bisect_trt.graph.model import FLOAT16
+from bisect_trt.options import Options
 from bisect_trt.parallel import Guesses, Stopped, in_background
-from bisect_trt.settings import Runtime, Settings
+from bisect_trt.settings import Runtime, Settings, ShapeRange
+from tests.graph.models import parse
 from tests.planted import case
 
 JOB = Job(b"", "", {}, Settings())
@@ -107,6 +112,39 @@ def test_memory_pressure_means_fewer_workers(tmp_path):
 def test_out_of_memory_with_one_worker_is_the_machines_fault(tmp_path):
     with pytest.raises(MachineError, match="out of memory"):
         pool_for(Fussy(tmp_path / "runs", tries=9), 2).run(JOB, 60, threading.Event(), False)
+
+
+class Killed(Fussy):
+    def run(self, job):
+        try:
+            return super().run(job)
+        except GpuMemoryError:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_worker_that_the_system_kills_is_no_crash_of_the_engine(tmp_path):
+    pool = pool_for(Killed(tmp_path / "runs", tries=1), 2)
+    assert not pool.run(JOB, 60, threading.Event(), False).failure and pool.size == 1
+    with pytest.raises(MachineError, match="SIGKILL, as happens when memory runs out"):
+        pool_for(Killed(tmp_path / "more", tries=9), 1).run(JOB, 60, threading.Event(), False)
+
+
+@pytest.mark.parametrize(("backend", "size"), [("tensorrt", 1), ("tensorrt-rtx", 8)])
+def test_a_builder_that_times_tactics_has_the_gpu_to_itself(monkeypatch, tmp_path, backend, size):
+    monkeypatch.setattr(choose, "TensorRTRunner", lambda *_: Fussy(tmp_path))
+    assert choose.start_workers(Options(backend=backend, jobs=8)).size == size
+
+
+class TellsItsSettings:
+    def run(self, model, feeds, settings):
+        return {"y": np.array([settings.tf32, *settings.profile[0].max])}
+
+
+def test_a_backend_that_asks_for_the_settings_gets_them():
+    model = parse("(float[n] x) => (float[n] y) { y = Neg(x) }").SerializeToString()
+    settings = Settings(tf32=True, profile=(ShapeRange("x", (1,), (4,), (8,)),))
+    run = BackendRunner(TellsItsSettings(), Runtime("own")).run(Job(model, "", {}, settings))
+    assert run.outputs["y"].tolist() == [1, 8]
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """From a model to repro.py, on the strict fake, for faults that only some builds or executions show."""
 
+import re
 import subprocess
 import sys
 
@@ -53,8 +54,7 @@ def test_a_fault_of_some_executions_is_verified_and_shown(on_fake, version, faul
     assert bool(finding.reproducer.profile) == (batch == "n")
     done = repro()
     assert done.returncode == 1, done.stdout
-    assert f"{condition.capitalize()}:\n't': 0 of" not in done.stdout
-    assert f"{condition.capitalize()}:\n't': " in done.stdout and "'t': 0 of" in done.stdout
+    assert re.search(f"{condition.capitalize()}:\n't': [1-9]", done.stdout) and "'t': 0 of" in done.stdout
 
 
 def test_a_fault_of_one_tactic_is_verified_and_ships_with_it(on_fake, tmp_path):
