@@ -11,6 +11,7 @@ from bisect_trt.messages import scrubbed
 from bisect_trt.report import commands, layout, wording
 from bisect_trt.report.templating import render_text
 from bisect_trt.result import Cause, Finding, Mismatch, Reproducer, Result
+from bisect_trt.settings import Runtime
 from bisect_trt.text import brackets, code_block, code_span, printable
 
 SYMPTOMS: dict[Cause, str] = {
@@ -36,7 +37,9 @@ _MAX_BLOCK_CHARACTERS = 16_000
 
 
 def issue_text(result: Result, finding: Finding, reproducer: Reproducer, zipped: bool) -> str:
-    runtime = result.runtime
+    # With no GPU, TensorRT only built.
+    is_emulated = result.fallback and finding.verdict != "build_failure"
+    runtime = Runtime("emulator") if is_emulated else result.runtime
     # A custom backend's name is the user's own.
     engine = _ENGINES.get(runtime.name, "a custom backend")
     return render_text(
@@ -53,7 +56,7 @@ def issue_text(result: Result, finding: Finding, reproducer: Reproducer, zipped:
         settings=result.settings,
         plugins=commands.plugin_files(result.settings),
         profile=_profile_text(reproducer),
-        versions=_versions(result, finding) if finding.other_runs else [],
+        versions=_versions(runtime, finding) if finding.other_runs else [],
         cured=result.cure is not None,
         zipped=zipped,
         system=system_name(),
@@ -102,9 +105,8 @@ def _profile_text(reproducer: Reproducer) -> str:
     )
 
 
-def _versions(result: Result, finding: Finding) -> list[tuple[str, str]]:
+def _versions(runtime: Runtime, finding: Finding) -> list[tuple[str, str]]:
     """With no path of an interpreter, and no text of an error that may hold one."""
-    runtime = result.runtime
     is_own = runtime.is_tensorrt and finding.verified
     own = [(f"{_ENGINES[runtime.name]} {runtime.version}", _OUTCOMES[True])] if is_own else []
     others = [(run.runtime, _OUTCOMES[run.fails]) for run in finding.other_runs if run.runtime]

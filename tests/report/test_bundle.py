@@ -113,6 +113,8 @@ def test_the_emulator_is_not_passed_off_as_tensorrt():
     assert text.splitlines()[0].endswith("with bisect-trt's emulator")
     assert "did not run TensorRT" in text
     assert "1.32" not in text
+    assert "did not run TensorRT" in issue(negation(), "precision", fallback="no GPU is visible")
+    assert "did not run" not in issue(failure("boom"), "build_failure", fallback="no GPU is visible")
 
 
 def test_a_precision_finding_points_to_the_cure():
