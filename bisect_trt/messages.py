@@ -17,7 +17,9 @@ _STEADY_WORDS = re.compile(r"(?<![\w.])[A-Za-z_]{2,}(?:(?: |::|\.)[A-Za-z_]+\b)*
 _NUMBERED = re.compile(
     r"0x[0-9a-f]+|\w*_\w*\d\w*|\w*@\w*|(?<=node )(number )?\d+|\d+(?= nodes?\b)", re.IGNORECASE
 )
-_SHAPES_AND_LISTS = re.compile(r"\[[-\d, x]*\]|\([-\d ]*,[-\d, ]*\)|@(?:['\", ]*@)+")
+_SHAPES_AND_LISTS = re.compile(
+    r"\[[-\d, x]*\]|\[(?=[^]]*\d)[-\w@ ]+(?:,[-\w@ ]+)+\]|\([-\d ]*,[-\d, ]*\)|@(?:['\", ]*@)+"
+)
 # These also differ between machines and versions: stand-ins, unnamed layers, quotations and paths.
 _LOCAL = re.compile(r"""<\w+>|\(Unnamed Layer\*.*?\]|(?<!\w)(["']).*?\1|\S*[/\\]\S*""")
 # What the backend says where TensorRT says nothing, and what TensorRT adds where there is no driver.

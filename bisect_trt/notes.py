@@ -73,6 +73,8 @@ def other_type_notes(observations: Observations, state: RunState) -> list[str]:
     size = sum(array.nbytes for array in case.graph.constants.values())
     if case.target.is_typed or case.target.format is FP32 or size > _MOST_BYTES_TWICE or not engine.can.build:
         return []
+    if workload.opaque and workload.opaque.unjudged:
+        return []
     other: Precision = "bf16" if case.target.format is FP16 else "fp16"
 
     def is_healthy() -> bool:

@@ -60,7 +60,9 @@ def nest(build, tensor, kinds, scope="m", innermost=None):
                 inner(state),
             ],
         )
-        tensor = build.add(name, "Loop", build.constant(2, np.int64), "", tensor, body=body)
+        tensor = build.add(
+            name, "Loop", build.constant(2, np.int64), build.constant(True, bool), tensor, body=body
+        )
     else:
         body = body_of(
             build,

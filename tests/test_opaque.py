@@ -1,5 +1,7 @@
 """Models with nodes that onnxruntime cannot run, and models cut at the user's own outputs."""
 
+import sys
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +10,10 @@ import pytest
 
 from bisect_trt import BuildError, InputError, bisect
 from bisect_trt.backends.emulator import run_emulated
+from bisect_trt.backends.tensorrt import TensorRTRunner
 from bisect_trt.graph.load import load_model
 from bisect_trt.graph.model import FLOAT, FLOAT16
+from tests.backends.fake_tensorrt import Driver, Machine, Tensor, make_tensorrt
 from tests.planted import GraphBuilder, deployed
 from tests.reduce.in_process import in_process
 
@@ -132,9 +136,11 @@ def test_what_follows_a_plugin_is_judged_from_its_saved_results(factor):
     assert "n13" in result.unjudged and "queries" not in result.unjudged
 
 
-def test_a_plugin_with_no_domain_is_opaque_too():
+# onnxruntime knows the second one's attributes, and has no code for it.
+@pytest.mark.parametrize("operator", ["DeformableAttention", "EfficientNMS_TRT"])
+def test_a_plugin_with_no_domain_is_opaque_too(operator):
     model = onnx.load(MODEL)
-    model.graph.node[13].domain = ""
+    model.graph.node[13].domain, model.graph.node[13].op_type = "", operator
     assert bisect(model, INPUTS, "bf16", "emulator", progress=False).unjudged == ("n13", "queries")
 
 
@@ -155,3 +161,45 @@ def test_outputs_cut_the_model():
 def test_an_output_that_cannot_be_had_is_refused(case, name, message):
     with pytest.raises(InputError, match=message):
         bisect(*deployed(case)[:2], "fp16", "emulator", outputs=[name], progress=False)
+
+
+@pytest.mark.parametrize(("wrong_in", "verdict"), [((), "healthy"), ([FLOAT16], "miscompile")])
+def test_a_plugin_is_judged_through_tensorrts_api(wrong_in, verdict, monkeypatch):
+    machine, backend, one_at_a_time = Machine(), WithPlugin(wrong_in=wrong_in), threading.Lock()
+    monkeypatch.setitem(sys.modules, "tensorrt", make_tensorrt(machine, "tensorrt", "11.1.0.1"))
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", Driver(machine))
+    run = TensorRTRunner.run
+
+    def described(arrays):
+        return [
+            Tensor(n, a.shape, {"float32": "FLOAT", "float16": "HALF"}[a.dtype.name])
+            for n, a in arrays.items()
+        ]
+
+    def run_on_the_fake(runner, job):
+        model = onnx.load_from_string(job.model)
+        onnx.load_external_data_for_model(model, job.folder)
+
+        def compute(data):
+            feeds = {n: np.frombuffer(data[n], a.dtype).reshape(a.shape) for n, a in job.feeds.items()}
+            return backend.run(model, feeds)
+
+        with one_at_a_time:
+            try:
+                machine.inputs, machine.outputs = (
+                    described(job.feeds),
+                    described(backend.run(model, job.feeds)),
+                )
+                machine.compute, machine.failures = compute, {}
+            except BuildError as error:
+                machine.failures = {"build": str(error)}
+            return run(runner, job)
+
+    monkeypatch.setattr(TensorRTRunner, "run", run_on_the_fake)
+    monkeypatch.setattr("bisect_trt.races.Effort.turns", lambda _: iter([0]))
+    result = attention("tensorrt")
+    assert (result.backend, result.verdict, result.keep_fp32) == (
+        "tensorrt",
+        verdict,
+        ["n13"] * len(wrong_in),
+    )

@@ -27,7 +27,7 @@ from bisect_trt.tensors.dtypes import is_float
 from bisect_trt.tensors.sequence import LazySamples
 from bisect_trt.tensors.spec import Tensors
 
-# Any other error is that of the model or its inputs.
+# In onnxruntime's own domains, any other error is that of the model or its inputs.
 _NO_SUCH_OPERATOR = re.compile(r"not a registered|No Op registered|Could not find an implementation")
 
 
@@ -72,7 +72,7 @@ class _Resolver:
             self._runnable |= kinds
             return
         except ReferenceFailure as error:
-            if not _NO_SUCH_OPERATOR.search(str(error)):
+            if node.domain.startswith("com.microsoft") and not _NO_SUCH_OPERATOR.search(str(error)):
                 raise
             self._refusal = self._refusal or error
         # Until something tells, its results are taken to be of the type of its operands.
