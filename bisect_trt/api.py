@@ -7,6 +7,7 @@ from functools import partial
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
+from bisect_trt.advice.environments import other_pythons, with_other_runs
 from bisect_trt.backends.choose import start_workers
 from bisect_trt.backends.protocol import Backend
 from bisect_trt.batch import check_in_turn
@@ -16,17 +17,20 @@ from bisect_trt.progress import Tracker
 from bisect_trt.report.live import show_progress
 from bisect_trt.result import Result
 from bisect_trt.settings import Precision
+from bisect_trt.trtexec.call import read_call
 
 if TYPE_CHECKING:
     from bisect_trt.report.checklist import Checklist
 
 
 def bisect(
-    model: Any,
+    model: Any = None,
     inputs: Any = None,
     precision: Precision | None = None,
     backend: str | Backend | None = None,
     jobs: int | None = None,
+    *,
+    trtexec: str | None = None,
     **options: Any,
 ) -> Result:
     """Find out whether an engine is wrong, where, why, and how to fix it.
@@ -35,7 +39,7 @@ def bisect(
     folder or a pattern, or any iterable of samples. The keywords mirror the command's flags. Nothing is
     written until `Result.save`, except the probes that `resume` names a file for.
     """
-    return run(model, inputs, Options.named(precision=precision, backend=backend, jobs=jobs, **options))
+    return run(*read_call(model, inputs, trtexec, precision=precision, backend=backend, jobs=jobs, **options))
 
 
 # So that help() and a notebook list the keywords, which are declared only in Options.
@@ -50,13 +54,14 @@ def bisect_each(
 
     if not isinstance(cases, Mapping) or not all(type(c) is tuple and len(c) == 2 for c in cases.values()):
         raise InputError("cases must be a dict that maps each label to a (model, inputs) tuple.")
-    shared = Options.named(precision=precision, **options)
-    checks = [(label, partial(run, model, inputs, shared)) for label, (model, inputs) in cases.items()]
+    keywords: dict[str, Any] = {"precision": precision, **options}
+    checks = [(label, partial(run, *read_call(*case, **keywords))) for label, case in cases.items()]
+    shared = read_call(None, None, **keywords).options
     return Checklist(zip(cases, check_in_turn(checks, shared), strict=True))
 
 
 def assert_healthy(
-    model: Any, inputs: Any = None, precision: Precision | None = None, **options: Any
+    model: Any = None, inputs: Any = None, precision: Precision | None = None, **options: Any
 ) -> Result:
     """An accuracy test with no tolerance to tune. It also fails if TensorRT was wanted and is not there."""
     __tracebackhide__ = True  # pytest then shows the caller's line.
@@ -70,6 +75,7 @@ def run(model: Any, inputs: Any, options: Options) -> Result:
     """What the library and the command both call."""
     # Saved outputs are judged with no engine, but where they are wrong one is built to compare.
     workers = start_workers(replace(options, observed=None))
+    pythons = other_pythons(options)
     progress = options.progress
     with show_progress(options.verbose) if progress is True else nullcontext(progress or None) as listener:
         tracker = Tracker(listener)
@@ -84,5 +90,6 @@ def run(model: Any, inputs: Any, options: Options) -> Result:
             result = run_pipeline(model, inputs, RunState.open(options, workers, tracker))
         else:
             result = run_outside(model, inputs, options, workers, tracker)
+        result = with_other_runs(result, pythons, options)
         sources = [model, inputs, options.reference, options.observed, options.engine]
         return replace(result, paths_read=paths_among(sources))

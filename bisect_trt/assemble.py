@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from bisect_trt.advice.autocast import autocast_patterns
+from bisect_trt.advice.limits import with_limits
 from bisect_trt.graph.bodies import as_in_file, is_glue, users_node
 from bisect_trt.graph.cast import left_in_fp32
 from bisect_trt.graph.formats import BF16, FP16, FP32, Format
@@ -24,12 +26,13 @@ def assemble(
     observations: Observations, found: Sequence[Finding], cure: Cure | None, state: RunState
 ) -> Result:
     engine, workload = state.engine, observations.samples.workload
-    position = {name: at for at, name in enumerate(observations.of(0).case.as_given.graph.at_any_depth)}
-    findings = [_completed(finding, observations, cure) for finding in found]
+    graph = observations.of(0).case.as_given.graph
+    position = {name: at for at, name in enumerate(graph.at_any_depth)}
+    findings = [_completed(finding, observations, cure) for finding in with_limits(found, graph)]
     findings.sort(key=lambda finding: (finding.harmless, not finding.verified, position[finding.node]))
     opaque = workload.opaque
     if opaque and all(finding.harmless for finding in findings):
-        findings[:0] = refusals(opaque)
+        findings[:0] = with_limits(list(refusals(opaque)), opaque.model.graph)
     unjudged = (
         *workload.unobserved,
         *(opaque.unjudged if opaque else ()),
@@ -44,6 +47,12 @@ def assemble(
     fp32_model = workload.original if target.is_typed else workload.model
     # With no output to compare, nothing shows that the model is right.
     is_tested = not engine.fallback and bool(outputs) and not unjudged
+    fp32_file = fp32_model.path.absolute() if fp32_model and fp32_model.path else None
+    in_fp32 = _nodes_left_in_fp32(observation)
+    if cure:
+        patterns = autocast_patterns(cure, graph, in_fp32, fp32_file, target.format.name)
+        shapes = {name: array.shape for name, array in observation.case.as_given.feeds.items()}
+        cure = replace(cure, autocast=patterns, shapes=shapes)
     state.progress.begin("done")
     result = Result(
         verdict=verdicts[0] if verdicts else "healthy" if is_tested else "untested",
@@ -56,7 +65,7 @@ def assemble(
         cure=cure and with_the_whole_model(cure, workload, observation.case),
         outputs=outputs,
         tensors=tensors,
-        left_in_fp32=_nodes_left_in_fp32(observation),
+        left_in_fp32=in_fp32,
         notes=notes,
         unjudged=tuple(dict.fromkeys(unjudged)),
         samples=len(workload.samples),
@@ -64,7 +73,7 @@ def assemble(
         fallback=engine.fallback,
         stopped=state.is_stopped,
         include_data=workload.options.include_data,
-        fp32_file=str(fp32_model.path) if fp32_model and fp32_model.path else None,
+        fp32_file=str(fp32_file) if fp32_file else None,
         probes=state.progress.probes,
         seconds={step: round(seconds, 3) for step, seconds in state.progress.seconds.items()},
     )

@@ -378,7 +378,7 @@ class Result:
     stopped: bool = False
     # Real values may go into reproducer.zip.
     include_data: bool = False
-    # The user's fp32 model, as they gave its path. None where there is no such file.
+    # The path of the user's fp32 model. None where there is no such file.
     fp32_file: str | None = None
     # The name of the engine file that was judged.
     saved_engine: str | None = None

@@ -198,7 +198,7 @@ def test_a_bad_keyword_is_named(keywords):
 
 
 def test_every_option_is_a_keyword_and_every_public_name_resolves():
-    assert {"model", "inputs", *Options.__dataclass_fields__} == set(signature(bisect).parameters)
+    assert {"model", "inputs", "trtexec", *Options.__dataclass_fields__} == set(signature(bisect).parameters)
     assert all(getattr(bisect_trt, name).__name__ == name for name in bisect_trt.__all__)
 
 

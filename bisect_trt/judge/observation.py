@@ -1,6 +1,6 @@
 """All that running the samples has shown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +12,7 @@ from bisect_trt.case.samples import SampleSet
 from bisect_trt.judge.judge import Deviation
 from bisect_trt.judge.tally import Tally
 from bisect_trt.parallel import Stopped
-from bisect_trt.tensors.spec import Array
+from bisect_trt.tensors.spec import Array, Tensors
 
 
 @dataclass
@@ -46,6 +46,8 @@ class Observation:
     inspection: Future[Run] | None = None
     # Where the model has control flow: what lies in its bodies, as seen in an unrolled copy, and the rest.
     parts: tuple["Observation", ...] = ()
+    # The user's samples, from which a quantizer can get a new scale. None that were made up.
+    all_feeds: Sequence[Tensors] = ()
 
     @staticmethod
     def on_the_emulator(

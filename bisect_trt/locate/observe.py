@@ -49,9 +49,9 @@ def _observe_from_outside(sample: int, case: Case, samples: SampleSet, state: Ru
     engine, workload, feeds = state.engine, samples.workload, samples.feeds(sample)
 
     def on_the_emulator(variant: Case) -> Observation:
-        return Observation.on_the_emulator(
-            sample, variant, workload.criterion(variant, feeds), emulated_run(variant)
-        )
+        criterion = workload.criterion(variant, feeds)
+        found = Observation.on_the_emulator(sample, variant, criterion, emulated_run(variant))
+        return replace(found, all_feeds=() if workload.inputs_made_up else workload.samples)
 
     def observed(variant: Case) -> Observation:
         if not engine.can.build:

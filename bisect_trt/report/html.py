@@ -7,6 +7,7 @@ from pathlib import Path
 from markupsafe import Markup
 
 from bisect_trt.report import layout
+from bisect_trt.report.bundle import is_to_file
 from bisect_trt.report.charts import chart_data
 from bisect_trt.report.commands import polygraphy_command, trtexec_checks, trtexec_command
 from bisect_trt.report.folder import finding_folder, has_zip
@@ -63,8 +64,9 @@ def _finding_files(result: Result, index: int) -> list[Path]:
     reproducer = result.findings[index].reproducer
     if not reproducer:
         return []
-    names = [layout.ZIP_FILE] if has_zip(result, index) else []
-    names += [layout.ISSUE_FILE, layout.MODEL_FILE, layout.SCRIPT_FILE]
+    upstream = [layout.ZIP_FILE, layout.ISSUE_FILE] if has_zip(result, index) else [layout.ISSUE_FILE]
+    names = upstream if is_to_file(result.findings[index]) else []
+    names += [layout.MODEL_FILE, layout.SCRIPT_FILE]
     names += [layout.INPUTS_FILE, layout.EXPECTED_FILE]
     names += [layout.raw_file("input", position) for position in range(len(reproducer.inputs))]
     if trtexec_checks(result, reproducer):

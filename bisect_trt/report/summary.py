@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bisect_trt.report import layout, outside, wording
-from bisect_trt.report.commands import autocast_command, trtexec_cure_options
+from bisect_trt.report.bundle import is_to_file
+from bisect_trt.report.commands import cure_commands
 from bisect_trt.report.folder import finding_folder, has_zip
 from bisect_trt.report.limits import format_used, largest_first
 from bisect_trt.result import Cure, Finding, Mismatch, OutputRow, Result, Score
@@ -30,7 +31,7 @@ class Room:
     command: int | None
 
 
-SCREEN = Room(names=1, rows=3, command=280)
+SCREEN = Room(names=1, rows=3, command=480)
 PAGE = Room(names=3, rows=8, command=None)
 
 
@@ -131,7 +132,10 @@ def _reproducer(result: Result, index: int, folder: Path | None) -> Iterator[Fac
     if reproducer.references_agree is False:
         text = "onnx's reference evaluator disagrees with onnxruntime here, so the engine may be right."
         yield Fact("Doubt", text, warning=True)
-    if not has_zip(result, index):
+    for run in finding.other_runs:
+        outcome = {True: "fails", False: "passes", None: f"gave no answer. {run.reason}"}[run.fails]
+        yield Fact("Elsewhere", sentence(f"{run.runtime or run.python} {outcome}"))
+    if is_to_file(finding) and not has_zip(result, index):
         yield Fact("No zip", "It holds your real values; --include-data allows them in the zip.")
 
 
@@ -238,14 +242,12 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
     yield from (Fact("Cure", text) for text in _metrics(result, cure.scores, room))
     if cure.latencies:
         yield Fact("Speed", wording.speed(cure.latencies, result.precision))
-    options = {
-        "AutoCast": autocast_command(result),
-        "trtexec": trtexec_cure_options(result, folder or Path()),
-    }
-    commands = {label: command for label, command in options.items() if command}
+    commands = cure_commands(result, folder or Path())
     if room.command and sum(map(len, commands.values())) > room.command:
-        yield Fact("Cure", f"The report lists the nodes, and the {' and '.join(commands)} options.")
-    else:
+        yield Fact("Cure", f"The report lists the nodes, and the {' and '.join(commands)} commands.")
+    elif commands:
+        place = "the working folder" if folder and folder.parts else "the result folder"
+        yield Fact("Cure", f"To apply it with NVIDIA's tools, run this in {place}:")
         yield from (Fact(label, code=command) for label, command in commands.items())
 
 
@@ -275,10 +277,12 @@ def _next_step(result: Result, folder: Path | None) -> Fact:
     engine_faults = [
         index
         for index, finding in enumerate(result.findings)
-        if finding.verdict != "precision" and not finding.harmless
+        if finding.verdict != "precision" and not finding.harmless and is_to_file(finding)
     ]
     if engine_faults:
         return _report_upstream(result, engine_faults[0], folder)
+    if not all(map(is_to_file, result.faults)):
+        return Fact("Next", "Change the model as the cause says. There is no engine bug to report.")
     if not result.cure:
         return Fact(
             "Next", "No cure was verified. Try a wider type, or --keep-fp32 for nodes near the fault."

@@ -2,9 +2,9 @@
 
 import math
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 
+from bisect_trt.report.shell import command_line
 from bisect_trt.result import (
     Cause,
     Enclosure,
@@ -82,6 +82,8 @@ def headline(result: Result) -> str:
 def meaning(result: Result) -> str:
     if result.verdict == "precision" and result.findings[0].cause == "accumulation":
         return f"Rounding in {result.precision} adds up to too much. Any correct engine could do this."
+    if result.faults and all(finding.cause == "unsupported" for finding in result.faults):
+        return "No engine could be built, because of a known limit of TensorRT."
     return _MEANINGS[result.verdict].format(precision=result.precision)
 
 
@@ -182,7 +184,7 @@ def metric_flag(output: str, found: Score) -> str:
     """With a bound that leaves room for twice the loss that was seen."""
     is_error = found.metric == "relative"
     loss = float(f"{max(2 * (found.value if is_error else 1 - found.value), _LEAST_LOSS):.1g}")
-    return shlex.join(["--metric", f"{output}={found.metric}:{loss if is_error else max(1 - loss, 0):.6g}"])
+    return command_line(["--metric", f"{output}={found.metric}:{loss if is_error else max(1 - loss, 0):.6g}"])
 
 
 def speed(latencies: Latencies, precision: str) -> str:

@@ -23,7 +23,7 @@ class RawBytes:
 
 def raw_files(path: Path) -> dict[str, Path]:
     """The files that `x:x.bin,'in:0':y.bin` names. Empty for any other path, or where none of them exists."""
-    pairs = [re.fullmatch(r"'?(.+?)'?:([^:]+)", piece) for piece in str(path).split(",")]
+    pairs = [re.fullmatch(r"'?(.+?)'?:((?:[A-Za-z]:[\\/])?[^:]+)", piece) for piece in str(path).split(",")]
     files = {pair[1]: Path(pair[2]) for pair in pairs if pair}
     if os.path.lexists(path) or not all(pairs) or not any(map(os.path.lexists, files.values())):
         return {}

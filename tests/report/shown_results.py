@@ -119,7 +119,7 @@ def faulty(*findings: Finding, **changes: object) -> Result:
 
 
 def cure(*nodes: str) -> Cure:
-    return Cure(nodes, (), 0.0013, reproducer().model)
+    return Cure(nodes, (), 0.0013, reproducer().model, autocast=tuple(f"{node}$" for node in nodes))
 
 
 def overflow(node: str = "n3", **changes: object) -> Result:

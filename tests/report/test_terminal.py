@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from bisect_trt.report.commands import autocast_command, trtexec_cure_options
+from bisect_trt.report.commands import autocast_command, trtexec_cure_command
 from bisect_trt.report.terminal import print_summary
 from bisect_trt.result import Cure
 from bisect_trt.text import number, told_apart
@@ -33,8 +33,8 @@ def test_a_precision_fault_gives_node_cause_values_reproducer_and_cure():
         "2 of 24 nodes, verified",
         str(Path("out/minimal.onnx")),
         "Keep 2 nodes in fp32 (n3, n4)",
-        autocast_command(result),
-        trtexec_cure_options(result, Path("out")),
+        autocast_command(result, Path("out")),
+        trtexec_cure_command(result, Path("out")),
     ):
         assert part in text
 
