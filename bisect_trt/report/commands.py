@@ -137,9 +137,6 @@ def cure_commands(result: Result, folder: Path) -> dict[str, str]:
     return {tool: command for tool, command in commands.items() if command}
 
 
-trtexec_cure_options = trtexec_cure_command
-
-
 def is_rtx(result: Result) -> bool:
     return result.backend == "tensorrt-rtx"
 
