@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from bisect_trt.backends.compiled import CompileRunner, compile_function
 from bisect_trt.backends.pool import Pool, pool_for
 from bisect_trt.backends.protocol import Runner
 from bisect_trt.backends.tensorrt import TensorRTRunner, installed
@@ -20,7 +21,9 @@ def start_workers(options: Options) -> Pool | None:
     if options.observed is not None or not (runner := _runner(options)):
         return None
     # TensorRT proper picks tactics by timing them, and any other work on the GPU changes what it picks.
-    pool = pool_for(runner, 1 if tensorrt_name(options) == "tensorrt" else options.workers)
+    size = 1 if tensorrt_name(options) == "tensorrt" else options.workers
+    # A torch compiler's workers are slow to start, and stay while a reproducer goes through ONNX.
+    pool = pool_for(runner, size, "compiler" if options.is_compiled else "backend")
     pool.warm_up(_FIRST_WORKERS)
     return pool
 
@@ -34,6 +37,8 @@ def tensorrt_name(options: Options) -> str | None:
 
 def _runner(options: Options) -> Runner | None:
     backend = options.backend
+    if options.is_compiled:
+        return CompileRunner(compile_function(options), options.device)
     if name := tensorrt_name(options):
         may_lack_gpu = options.is_auto and name == "tensorrt-rtx"
         return TensorRTRunner(name, options.device, options.plugin_paths, may_lack_gpu)
@@ -48,9 +53,8 @@ def _runner(options: Options) -> Runner | None:
 
 def _made(name: str) -> Any:
     if ":" not in name:
-        raise InputError(
-            f"Unknown backend {name!r}. Use auto, {', '.join(TENSORRTS)}, emulator or module:Class."
-        )
+        known = f"auto, {', '.join(TENSORRTS)}, torch-tensorrt, emulator or module:Class"
+        raise InputError(f"Unknown backend {name!r}. Use {known}.")
     found = imported(name, "backend")
     try:
         return found() if inspect.isclass(found) or inspect.isfunction(found) else found
