@@ -86,7 +86,11 @@ def run(model: Any, inputs: Any, options: Options) -> Result:
         from bisect_trt.state import RunState
         from bisect_trt.tensors.paths import paths_among
 
-        if options.observed is None and options.engine is None:
+        if options.is_compiled:
+            from bisect_trt.torch_route import run_compiled
+
+            result = run_compiled(model, inputs, options, workers, tracker)
+        elif options.observed is None and options.engine is None:
             result = run_pipeline(model, inputs, RunState.open(options, workers, tracker))
         else:
             result = run_outside(model, inputs, options, workers, tracker)

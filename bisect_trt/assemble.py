@@ -65,6 +65,7 @@ def assemble(
         cure=cure and with_the_whole_model(cure, workload, observation.case),
         outputs=outputs,
         tensors=tensors,
+        partition=observation.run.partition,
         left_in_fp32=in_fp32,
         notes=notes,
         unjudged=tuple(dict.fromkeys(unjudged)),

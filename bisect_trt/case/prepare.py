@@ -28,11 +28,12 @@ from bisect_trt.graph.cast import (
 )
 from bisect_trt.graph.ends import ending_at
 from bisect_trt.graph.formats import BF16, FP32, format_named, format_of
-from bisect_trt.graph.from_torch import export_module
+from bisect_trt.graph.from_torch import to_onnx
 from bisect_trt.graph.load import Model, load_model
 from bisect_trt.graph.model import Graph
 from bisect_trt.graph.opset import needs_shapes, raise_opset
 from bisect_trt.graph.originals import with_originals
+from bisect_trt.graph.tracing import is_torch, trace
 from bisect_trt.options import Options
 from bisect_trt.result import Tolerance
 from bisect_trt.settings import Precision, Profile, Settings
@@ -157,13 +158,10 @@ class Workload:
 
 
 def prepare(source: Any, inputs: Any, options: Options) -> Workload:
-    # A torch module, told without importing torch.
-    is_module = hasattr(source, "named_modules")
-    if is_module:
-        name = type(source).__name__
-        source, inputs = export_module(source, inputs)
-        model = load_model(source)
-        model = replace(model, name=name, graph=with_valid_types(model.graph))
+    traced = trace(source, inputs, options.trust_pt2, options.shapes) if is_torch(source) else None
+    if traced:
+        model, inputs = load_model(to_onnx(traced)), traced.samples
+        model = replace(model, name=traced.name, graph=with_valid_types(model.graph))
     else:
         model = source if isinstance(source, Model) else load_model(source)
     if options.outputs:
@@ -203,8 +201,8 @@ def prepare(source: Any, inputs: Any, options: Options) -> Workload:
         observed,
         original,
         options,
-        inputs is None and any(samples),
-        is_module,
+        traced.inputs_made_up if traced else inputs is None and any(samples),
+        traced is not None,
         parse_metrics(options.metric, model.graph.outputs),
         () if observed else given_profile(options, model.specs, samples[0]),
     )

@@ -4,6 +4,7 @@ from typing import TypedDict
 
 import onnx
 
+from bisect_trt.graph.aten import shown_operator
 from bisect_trt.result import Finding
 from bisect_trt.text import brackets, printable, shorten
 
@@ -41,11 +42,11 @@ def draw(finding: Finding) -> Drawing | None:
         made_by |= {name: len(boxes) for name in node.output if name}
         shapes = [types.get(name, "") for name in node.output]
         if node.name == reproducer.node:
-            boxes.append(_box("culprit", node.name, [f"{node.op_type} (blamed)", node.name, *shapes]))
+            boxes.append(_box("culprit", node.name, [f"{shown_operator(node)} (blamed)", node.name, *shapes]))
         elif node.op_type == "Cast" and node.name not in finding.nodes:
             boxes.append(_box("cast", node.name, [f"Cast {shapes[0]}"]))
         else:
-            boxes.append(_box("node", node.name, [node.op_type, node.name, *shapes]))
+            boxes.append(_box("node", node.name, [shown_operator(node), node.name, *shapes]))
     wrong = reproducer.mismatch.tensor if reproducer.mismatch else None
     for output in graph.output:
         if output.name in made_by:

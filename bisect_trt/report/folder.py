@@ -10,6 +10,7 @@ from pathlib import Path
 from bisect_trt.errors import InputError, MachineError
 from bisect_trt.report import layout
 from bisect_trt.report.bundle import write_bundle
+from bisect_trt.report.compiled_files import fixed_script
 from bisect_trt.report.model_file import read_model, write_model
 from bisect_trt.report.plain import from_plain
 from bisect_trt.report.record import add_tensors, read_record, result_json, tensors_json
@@ -70,6 +71,8 @@ def _write_result(result: Result, staging: Path) -> None:
         layout.TENSORS_FILE: tensors_json(result),
         layout.REPORT_FILE: render_report(result),
     }
+    if script := fixed_script(result):
+        texts[layout.FIXED_SCRIPT] = script
     for name, text in texts.items():
         (staging / name).write_bytes(text.encode(errors="backslashreplace"))
     for index, finding in enumerate(result.findings):

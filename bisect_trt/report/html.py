@@ -10,6 +10,7 @@ from bisect_trt.report import layout
 from bisect_trt.report.bundle import is_to_file
 from bisect_trt.report.charts import chart_data
 from bisect_trt.report.commands import polygraphy_command, trtexec_checks, trtexec_command
+from bisect_trt.report.compiled import cure_file
 from bisect_trt.report.folder import finding_folder, has_zip
 from bisect_trt.report.summary import PAGE, Fact, finding_facts, shown_mismatch, summarize
 from bisect_trt.report.templating import render_html
@@ -56,7 +57,7 @@ def _fact_list(facts: list[Fact], links: dict[str, str]) -> Markup:
 def _files(result: Result) -> list[list[Path]]:
     """Those of each finding. The result's own files are listed with the first."""
     first, *further = [_finding_files(result, index) for index in range(len(result.findings))] or [[]]
-    fixed = [Path(layout.FIXED_FILE)] if result.cure else []
+    fixed = [Path(name)] if (name := cure_file(result)) else []
     return [[*fixed, *first, Path(layout.RESULT_FILE), Path(layout.TENSORS_FILE)], *further]
 
 
@@ -71,10 +72,14 @@ def _finding_files(result: Result, index: int) -> list[Path]:
     names += [layout.raw_file("input", position) for position in range(len(reproducer.inputs))]
     if trtexec_checks(result, reproducer):
         names += [layout.raw_file("expected", position) for position in range(len(reproducer.expected))]
+    if result.settings.compilation:
+        names = [name for name in names if name in (layout.ZIP_FILE, layout.ISSUE_FILE, layout.SCRIPT_FILE)]
     return [finding_folder(result, index) / name for name in names]
 
 
 def _commands(result: Result, reproducer: Reproducer) -> list[Fact]:
+    if result.settings.compilation:
+        return [Fact("Script", code="python repro.py")]
     commands = {
         "Script": "python repro.py",
         "Polygraphy": polygraphy_command(result, reproducer),

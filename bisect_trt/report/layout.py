@@ -7,6 +7,7 @@ RESULT_FILE = "result.json"
 TENSORS_FILE = "tensors.json"
 REPORT_FILE = "report.html"
 FIXED_FILE = "fixed.onnx"
+FIXED_SCRIPT = "fixed.py"
 PROBES_FILE = ".probes.jsonl"
 # The path of the model that the command was given.
 SOURCE_FILE = ".model-path"
@@ -29,6 +30,7 @@ _TOP_FILES = {
     TENSORS_FILE,
     REPORT_FILE,
     FIXED_FILE,
+    FIXED_SCRIPT,
     FIXED_FILE + WEIGHTS_SUFFIX,
     CHECKLIST_FILE,
     SOURCE_FILE,

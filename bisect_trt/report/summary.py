@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_trt.report import layout, outside, wording
+from bisect_trt.report import compiled, layout, outside, wording
 from bisect_trt.report.bundle import is_to_file
 from bisect_trt.report.commands import cure_commands
 from bisect_trt.report.folder import finding_folder, has_zip
@@ -64,6 +64,8 @@ def finding_facts(result: Result, index: int, folder: Path | None, room: Room) -
         yield Fact("Node", _whereabouts(finding))
     elif finding.node:
         yield Fact("Node", f"Not located. It is at or before {_whereabouts(finding)}.", warning=True)
+    if finding.source:
+        yield Fact("Source", code=finding.source)
     if finding.repeats:
         names = some(finding.repeats, room.names)
         yield Fact("Repeats", f"The same at {count(len(finding.repeats), 'other node')}: {names}")
@@ -127,8 +129,11 @@ def _reproducer(result: Result, index: int, folder: Path | None) -> Iterator[Fac
     text = f"{size}, {wording.verification(finding, reproducer)}."
     if not reproducer.minimal:
         text += " It may shrink further."
-    path = _file(result, index, folder, layout.MODEL_FILE)
+    name = layout.SCRIPT_FILE if result.settings.compilation else layout.MODEL_FILE
+    path = _file(result, index, folder, name)
     yield Fact("Reproducer", text, path, warning=not finding.verified)
+    if text := compiled.through_onnx(result, finding):
+        yield Fact("Via ONNX", text)
     if reproducer.references_agree is False:
         text = "onnx's reference evaluator disagrees with onnxruntime here, so the engine may be right."
         yield Fact("Doubt", text, warning=True)
@@ -222,7 +227,9 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
     if cure.mark_outputs:
         noun = "an output" if len(cure.mark_outputs) == 1 else "outputs"
         changes.append(f"mark {some(cure.mark_outputs, room.names)} as {noun}")
-    if cure.settings and cure.settings.tf32 != result.settings.tf32:
+    if left := compiled.left_to_torch(result, cure, room.rows):
+        changes.append(left)
+    elif cure.settings and cure.settings.tf32 != result.settings.tf32:
         changes.append("turn TF32 off")
     elif cure.settings:
         changes.append(f"build at optimization level {cure.settings.optimization_level}")
@@ -237,8 +244,9 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
     yield Fact(
         "Cure",
         f"{change[:1].upper()}{change[1:]}. {proof}",
-        str(folder / layout.FIXED_FILE) if folder else "",
+        str(folder / file) if folder and (file := compiled.cure_file(result)) else "",
     )
+    yield from (Fact(label, code=code) for label, code in compiled.cure_lines(result, cure, room.rows))
     yield from (Fact("Cure", text) for text in _metrics(result, cure.scores, room))
     if cure.latencies:
         yield Fact("Speed", wording.speed(cure.latencies, result.precision))
@@ -247,12 +255,15 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
         yield Fact("Cure", f"The report lists the nodes, and the {' and '.join(commands)} commands.")
     elif commands:
         place = "the working folder" if folder and folder.parts else "the result folder"
+    commands = {} if result.settings.compilation else commands
         yield Fact("Cure", f"To apply it with NVIDIA's tools, run this in {place}:")
         yield from (Fact(label, code=command) for label, command in commands.items())
 
 
 def _next_step(result: Result, folder: Path | None) -> Fact:
     emulated = result.backend == "emulator"
+    if advice := compiled.next_step(result):
+        return Fact("Next", advice)
     if not result.faults:
         if result.stopped:
             return Fact("Next", "Run again and let it finish.")
@@ -305,6 +316,7 @@ def _report_upstream(result: Result, index: int, folder: Path | None) -> Fact:
         )
     to = "NVIDIA" if result.runtime.is_tensorrt else "the runtime's maintainers"
     to = "the author of that operator" if finding.is_plugin else to
+    to = "github.com/pytorch/TensorRT" if result.backend == "torch-tensorrt" else to
     attach = ", and attach reproducer.zip" if has_zip(result, index) else ""
     return Fact("Next", f"Send issue.md to {to}{attach}.", _file(result, index, folder, layout.ISSUE_FILE))
 

@@ -16,7 +16,7 @@ from bisect_trt.result import (
     Score,
     Verdict,
 )
-from bisect_trt.settings import TENSORRTS, Profile
+from bisect_trt.settings import TENSORRTS, TORCH_TENSORRT, Profile
 from bisect_trt.text import brackets, count, number, some, told_apart
 
 VERDICTS: dict[Verdict, str] = {
@@ -45,7 +45,7 @@ _MEANINGS: dict[Verdict, str] = {
     "integration": "The outputs are what a right engine gives when the code around it makes a mistake.",
     "untested": "No fault was found, but that does not show that the engine is right.",
 }
-RUNTIMES = {name: product.title for name, product in TENSORRTS.items()}
+RUNTIMES = {name: product.title for name, product in TENSORRTS.items()} | {TORCH_TENSORRT: "Torch-TensorRT"}
 _METRICS = {"psnr": "PSNR in dB", "relative": "relative error over all"}
 # A bound tighter than this would fail on the next build.
 _LEAST_LOSS = 1e-4
