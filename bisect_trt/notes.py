@@ -96,7 +96,7 @@ def _run_notes(workload: Workload, observation: Observation, cure: Cure | None) 
     if cure and cure.keep_fp32 and observation.case.target.is_weak:
         yield "With weak typing the cure lies in the build options, and fixed.onnx is still fp32."
     if workload.is_from_torch and not workload.observed:
-        yield "The module went through ONNX. To test Torch-TensorRT itself, choose the backend torch-tensorrt."
+        yield "The module went through ONNX. To test Torch-TensorRT itself, use the backend torch-tensorrt."
 
 
 def _profile_notes(observations: Observations) -> Iterator[str]:

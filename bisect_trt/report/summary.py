@@ -9,8 +9,9 @@ from bisect_trt.report.bundle import is_to_file
 from bisect_trt.report.commands import cure_commands
 from bisect_trt.report.folder import finding_folder, has_zip
 from bisect_trt.report.limits import format_used, largest_first
+from bisect_trt.report.next_step import next_step
 from bisect_trt.result import Cure, Finding, Mismatch, OutputRow, Result, Score
-from bisect_trt.text import count, few_names, number, sentence, some
+from bisect_trt.text import count, number, sentence, some
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ def summarize(result: Result, folder: Path | None, room: Room) -> list[Fact]:
     if result.cure:
         facts += _cure(result, result.cure, folder, room)
     facts += [Fact("Note", note) for note in result.notes]
-    facts.append(_next_step(result, folder))
+    advice, to_file = next_step(result)
+    facts.append(
+        Fact("Next", advice, "" if to_file is None else _file(result, to_file, folder, layout.ISSUE_FILE))
+    )
     if not folder:
         facts.append(Fact("Files", "result.save(folder) writes the full report and all other files."))
     return facts
@@ -250,75 +254,13 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
     yield from (Fact("Cure", text) for text in _metrics(result, cure.scores, room))
     if cure.latencies:
         yield Fact("Speed", wording.speed(cure.latencies, result.precision))
-    commands = cure_commands(result, folder or Path())
+    commands = {} if result.settings.compilation else cure_commands(result, folder or Path())
     if room.command and sum(map(len, commands.values())) > room.command:
         yield Fact("Cure", f"The report lists the nodes, and the {' and '.join(commands)} commands.")
     elif commands:
         place = "the working folder" if folder and folder.parts else "the result folder"
-    commands = {} if result.settings.compilation else commands
         yield Fact("Cure", f"To apply it with NVIDIA's tools, run this in {place}:")
         yield from (Fact(label, code=command) for label, command in commands.items())
-
-
-def _next_step(result: Result, folder: Path | None) -> Fact:
-    emulated = result.backend == "emulator"
-    if advice := compiled.next_step(result):
-        return Fact("Next", advice)
-    if not result.faults:
-        if result.stopped:
-            return Fact("Next", "Run again and let it finish.")
-        if not result.outputs:
-            remedy = "Save them too" if result.backend == "observed" else "Feed random values as inputs"
-            return Fact("Next", f"None of the model's outputs could be compared. {remedy}.")
-        if result.unjudged:
-            return Fact(
-                "Next", f"For a verdict, all has to be judged. This was not: {few_names(result.unjudged)}."
-            )
-        if emulated or result.verdict == "untested":
-            return Fact("Next", "Run this on a machine with TensorRT and a GPU to test the engine.")
-        return Fact("Next", "Nothing to fix. If a test fails, give it the tolerance or metric above.")
-    if advice := outside.next_step(result):
-        return Fact("Next", advice)
-    if result.backend == "observed":
-        if all(wording.is_located(result, finding) for finding in result.findings):
-            return Fact(
-                "Next", "For a reproducer and a verified cure, run on the GPU, without saved tensors."
-            )
-        return Fact("Next", "To locate it, save every tensor, or run on the GPU, without saved tensors.")
-    engine_faults = [
-        index
-        for index, finding in enumerate(result.findings)
-        if finding.verdict != "precision" and not finding.harmless and is_to_file(finding)
-    ]
-    if engine_faults:
-        return _report_upstream(result, engine_faults[0], folder)
-    if not all(map(is_to_file, result.faults)):
-        return Fact("Next", "Change the model as the cause says. There is no engine bug to report.")
-    if not result.cure:
-        return Fact(
-            "Next", "No cure was verified. Try a wider type, or --keep-fp32 for nodes near the fault."
-        )
-    if emulated:
-        return Fact("Next", "Confirm it on a GPU, then build your engine from fixed.onnx.")
-    if result.settings.typing == "weak":
-        return Fact("Next", "Build with these nodes pinned to fp32. There is no engine bug to report.")
-    return Fact("Next", "Build your engine from fixed.onnx. There is no engine bug to report.")
-
-
-def _report_upstream(result: Result, index: int, folder: Path | None) -> Fact:
-    finding = result.findings[index]
-    if not finding.reproducer or not finding.verified:
-        advice = "Run again and let it finish" if result.stopped else "Run again on the GPU to confirm it"
-        return Fact("Next", f"{advice}: a report needs a verified reproducer.")
-    if finding.reproducer.references_agree is False:
-        return Fact(
-            "Next", "Check the operator's specification to see which side is right before you report it."
-        )
-    to = "NVIDIA" if result.runtime.is_tensorrt else "the runtime's maintainers"
-    to = "the author of that operator" if finding.is_plugin else to
-    to = "github.com/pytorch/TensorRT" if result.backend == "torch-tensorrt" else to
-    attach = ", and attach reproducer.zip" if has_zip(result, index) else ""
-    return Fact("Next", f"Send issue.md to {to}{attach}.", _file(result, index, folder, layout.ISSUE_FILE))
 
 
 def _overflow_line(label: str, left_out: int, noun: str) -> Iterator[Fact]:
