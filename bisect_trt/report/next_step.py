@@ -14,8 +14,8 @@ def next_step(result: Result) -> tuple[str, int | None]:
         return advice, None
     if not result.faults:
         return _with_no_fault(result), None
-    if advice := outside.next_step(result):
-        return advice, None
+    if change := outside.next_step(result):
+        return change, None
     if result.backend == "observed":
         if all(wording.is_located(result, finding) for finding in result.findings):
             return "For a reproducer and a verified cure, run on the GPU, without saved tensors.", None
