@@ -1,9 +1,10 @@
 """Plant mistakes in the code around real models, and count those that are named from the saved outputs.
 
-    python scripts/study_mistakes.py resnet50 minilm detr
+    python scripts/study_mistakes.py resnet50 minilm t5
 
-The emulator in fp16 stands in for a right engine. Each model also gets planted miscompiles and plain
-rounding, for which no mistake may be named. The models come from scripts/models.py.
+The emulator stands in for a right engine: in fp16, or in bf16 for a model that fp16 cannot hold. Each model
+also gets planted miscompiles and plain rounding, for which no mistake may be named. The models come from
+scripts/models.py.
 """
 
 import argparse
@@ -56,7 +57,8 @@ def planted(feeds: Tensors, outputs: Tensors) -> Iterator[tuple[str, str, Code]]
         yield "NHWC input", "layout", m.going_in(m.in_order(0, 2, 3, 1), largest)
         yield "input read as NHWC", "layout", m.going_in(m.read_as(0, 2, 3, 1), largest)
         yield "BGR input", "swapped_channels", m.going_in(m.bgr, largest)
-    yield "Fortran-ordered input", "layout", m.going_in(m.fortran, largest)
+    if fed.squeeze().ndim > 1:
+        yield "Fortran-ordered input", "layout", m.going_in(m.fortran, largest)
     if outputs[first].ndim == 3:
         yield "transposed output", "layout", m.coming_out(m.in_order(0, 2, 1), first)
     types = [("f2", "f4"), ("f4", "f2"), ("f8", "f4")] if fed.dtype.kind == "f" else [("i8", "i4")]
@@ -82,11 +84,11 @@ def planted(feeds: Tensors, outputs: Tensors) -> Iterator[tuple[str, str, Code]]
 
 def study(name: str, counts: Counter[str]) -> None:
     model, samples = load(name)
-    engine = m.right_engine(model, samples[0], "fp16")
+    overflows = bisect(model, samples[0], "fp16", "emulator", progress=False).verdict != "healthy"
+    low = "bf16" if overflows else "fp16"
+    engine = m.right_engine(model, samples[0], low)
 
-    def trial(
-        kind: str, label: str, wanted: str | None, saved: list[Tensors], precision: str = "fp16"
-    ) -> None:
+    def trial(kind: str, label: str, wanted: str | None, saved: list[Tensors], precision: str = low) -> None:
         began = time.perf_counter()
         inputs = samples[: len(saved)]
         with patch.object(Call, "reference", autospec=True, side_effect=Call.reference) as reference:
@@ -107,8 +109,8 @@ def study(name: str, counts: Counter[str]) -> None:
     for precision in "fp16", "bf16":
         saved = [m.right_engine(model, samples[0], precision)(samples[0])]
         trial("rounding", f"rounding in {precision}", None, saved, precision)
-    trial("rounding", "rounding in fp16, said to be fp32", None, [engine(samples[0])], "fp32")
-    build = prepare(model, samples[0], Options()).case(samples[0], "fp16").build
+    trial("rounding", f"rounding in {low}, said to be fp32", None, [engine(samples[0])], "fp32")
+    build = prepare(model, samples[0], Options()).case(samples[0], low).build
     products = [node for node in build.graph.nodes if node.op in PRODUCTS]
     for node in products[0], products[len(products) // 2], products[-1]:
         for words, change in FAULTS.items():
