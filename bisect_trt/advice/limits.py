@@ -20,6 +20,9 @@ _LIMITS = {
     r"shiftIsAllZeros|[Nn]on-zero zero point": (
         "TensorRT takes only a zero point of 0. Quantize the model symmetrically, to int8."
     ),
+    r"Quantized constant .* is only allowed before": (
+        "Only DequantizeLinear may read a quantized constant. Dequantize it before the {op} that reads it."
+    ),
     r"Scale coefficients must all be positive": (
         "TensorRT takes only positive scales. Quantize the model with a floor on each scale."
     ),
@@ -59,13 +62,14 @@ def with_limits(findings: Sequence[Finding], graph: Graph) -> list[Finding]:
     """Each limit is one finding, at the first node that meets it. The other nodes are its repeats."""
     found: list[Finding] = []
     for finding in (_explained(each, graph) for each in findings):
-        same = (i for i, other in enumerate(found) if other.explanation == finding.explanation)
-        if finding.cause != "unsupported" or (index := next(same, None)) is None:
+        same = (i for i, other in enumerate(found) if _are_one(other, finding, graph))
+        if (index := next(same, None)) is None:
             found.append(finding)
-            continue
-        first = found[index]
-        repeats = dict.fromkeys((*first.repeats, finding.node, *finding.repeats))
-        found[index] = replace(first, repeats=tuple(name for name in repeats if name != first.node))
+        elif finding.explanation in (first := found[index]).explanation:
+            repeats = dict.fromkeys((*first.repeats, finding.node, *finding.repeats))
+            found[index] = replace(first, repeats=tuple(name for name in repeats if name != first.node))
+        else:
+            found[index] = replace(first, explanation=f"{first.explanation} {finding.explanation}")
     return found
 
 
@@ -79,6 +83,14 @@ def limit_of(message: str, op: str) -> str | None:
         reason = re.split(r'&& "|: ', refusal[1])[-1].strip('"! ')
         return f"TensorRT's parser refuses this {op}: {sentence(reason)} Write the node in another way."
     return None
+
+
+def _are_one(first: Finding, later: Finding, graph: Graph) -> bool:
+    """The same limit, or one that the same quantized tensor meets on its way to being dequantized."""
+    if not first.cause == later.cause == "unsupported":
+        return False
+    readers = (node.name for node in graph.consumers.get(later.tensor, ()) if node.op == "DequantizeLinear")
+    return later.explanation in first.explanation or first.node in readers
 
 
 def _explained(finding: Finding, graph: Graph) -> Finding:

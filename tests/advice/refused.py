@@ -12,6 +12,10 @@ _GRAPHS = {
         "(int8[4] x) => (float[4] y) <float s = {-0.5}, int8 z = {0}>",
         "[bad] y = DequantizeLinear(x, s, z)",
     ),
+    "before the Gather": (
+        "(int64[2] x) => (float[2] y) <int8[3] w = {1, 2, 3}, float s = {0.5}, int8 z = {0}>",
+        "[bad] q = Gather(w, x)  y = DequantizeLinear(q, s, z)",
+    ),
     "training mode": (
         "(float[4,2] x) => (float[4,2] y) <float[2] a = {1, 2}>",
         "[bad] y, m, v = BatchNormalization<training_mode = 1>(x, a, a, a, a)",

@@ -1,5 +1,7 @@
 """TensorRT's limits, as its real parser and builder tell of them."""
 
+import re
+
 import onnx.parser
 import pytest
 
@@ -59,13 +61,28 @@ def test_a_bug_is_no_limit(message):
 def test_a_limit_is_one_finding_with_nothing_to_file(tmp_path):
     result = bisect(*deployed("zero_point_build")[:2], **QUIET)
     assert found(result) == [("n1", "unsupported", ())]
-    assert "symmetrically" in result.findings[0].explanation
+    assert re.search("symmetrically.*before the Gather", result.findings[0].explanation)
     saved = {path.name for path in result.save(tmp_path).rglob("*")}
     assert "repro.py" in saved
     for name in "issue.md", "reproducer.zip":
         assert name not in saved
         assert name not in f"{result}{(tmp_path / 'report.html').read_text()}"
     assert found(Result.load(tmp_path)) == found(result)
+
+
+@needs_rtx
+def test_a_model_that_follows_the_advice_builds():
+    file, inputs, _ = deployed("zero_point_build")
+    model = onnx.load(file)
+    gather, dequantize = (onnx.NodeProto.FromString(n.SerializeToString()) for n in model.graph.node[:2])
+    table, zero = gather.input[0], dequantize.input[2]
+    next(each for each in model.graph.initializer if each.name == zero).raw_data = b"\0"
+    dequantize.input[0], gather.input[0] = table, gather.output[0]
+    dequantize.output[0], gather.output[0] = gather.output[0], dequantize.output[0]
+    model.graph.node[0].CopyFrom(dequantize)
+    model.graph.node[1].CopyFrom(gather)
+    del model.graph.value_info[:]
+    assert bisect(model, inputs, **QUIET).verdict in ("healthy", "untested")
 
 
 @needs_rtx
