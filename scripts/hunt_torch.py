@@ -6,10 +6,12 @@ Every float type computes these graphs exactly, so any error is a fault. Each fa
 """
 
 import argparse
+import json
 import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import torch
 from onnx import helper, numpy_helper
 from torch.nn import functional
@@ -17,6 +19,7 @@ from torch.nn import functional
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import bisect_trt
+from bisect_trt.tensors.feeds import load_observed
 from tests.random_graphs import random_graph
 
 PRECISIONS = ("fp16", "bf16", "fp32")
@@ -28,14 +31,14 @@ def sliced(x, start, end, axis, step):
     return window.flip(axis) if step[0] < 0 else window
 
 
-def running_sum(x, axis, exclusive, reverse):
+def running_sum(x, axis, exclusive=0, reverse=0):
     total = x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
     return total - x if exclusive else total
 
 
-def convolved(x, weight, bias=None, *, group, pads, strides):
+def convolved(x, weight, bias=None, *, pads, group=1, strides=1, kernel_shape=None):
     convolve = (functional.conv1d, functional.conv2d)[x.ndim - 3]
-    return convolve(x, weight, bias, strides, pads[: len(strides)], groups=group)
+    return convolve(x, weight, bias, strides, pads[: x.ndim - 2], groups=group)
 
 
 OPERATORS = {
@@ -45,7 +48,7 @@ OPERATORS = {
     "Concat": lambda *xs, axis: torch.cat(xs, axis),
     "Conv": convolved,
     "CumSum": running_sum,
-    "Expand": torch.Tensor.expand,
+    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)),
     "Gather": lambda x, index, axis: x.index_select(axis, index),
     "GatherElements": lambda x, index, axis: x.gather(axis, index),
     "MatMul": torch.matmul,
@@ -70,9 +73,10 @@ class Exact(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
         self.onnx, self.numbers = model.graph, {}
+        indices = {node.input[1] for node in model.graph.node if node.op_type.startswith("Gather")}
         for tensor in model.graph.initializer:
             array = numpy_helper.to_array(tensor)
-            if tensor.name.startswith("gather") or (array.dtype.kind == "f" and array.ndim):
+            if tensor.name in indices or (array.dtype.kind == "f" and array.ndim):
                 self.register_buffer(tensor.name.replace(".", "_"), torch.tensor(array))
             else:
                 self.numbers[tensor.name] = array.tolist()
@@ -86,28 +90,42 @@ class Exact(torch.nn.Module):
         return tuple(values[each.name] for each in self.onnx.output)
 
 
-def exact_module(seed, nodes):
-    model, feeds = random_graph(seed, nodes)
-    return Exact(model), tuple(map(torch.tensor, feeds.values()))
+def graphs(given):
+    """Each with its name, its inputs and its precision."""
+    for folder in given.cases:
+        precision = json.loads((folder / "case.json").read_text())["precision"]
+        yield (
+            folder.name,
+            onnx.load(folder / "graph.onnx"),
+            load_observed(folder / "inputs.json")[0],
+            precision,
+        )
+    for seed in range(*given.seeds):
+        yield f"seed_{seed}", *random_graph(seed, given.nodes), PRECISIONS[seed % len(PRECISIONS)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 300), metavar=("FIRST", "END"))
+    parser.add_argument("--cases", type=Path, nargs="*", default=(), help="Such as fixtures/cases/exact_*.")
     parser.add_argument("--nodes", type=int, default=30)
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--compile", help="A function to test in Torch-TensorRT's place, as module:name.")
     parser.add_argument("--out", type=Path, default=Path("found"))
     given = parser.parse_args()
     route = {"compile": given.compile, "backend": "torch-tensorrt", "jobs": given.jobs, "progress": False}
-    for seed in range(*given.seeds):
-        precision = PRECISIONS[seed % len(PRECISIONS)]
-        result = bisect_trt.bisect(*exact_module(seed, given.nodes), precision, **route)
-        print(f"seed {seed}, {precision}: {result.verdict} in {result.seconds['total']:.0f} s", flush=True)
+    for name, model, feeds, precision in graphs(given):
+        inputs = tuple(torch.tensor(feeds[each.name]) for each in model.graph.input)
+        result = bisect_trt.bisect(Exact(model), inputs, precision, **route)
+        error, seconds = (
+            max((row.max_abs_error for row in result.outputs), default=0),
+            result.seconds["total"],
+        )
+        print(f"{name}, {precision}: {result.verdict}, off by {error:g}, in {seconds:.0f} s", flush=True)
         if result.findings:
-            script = result.save(given.out / str(seed)) / "repro.py"
+            script = result.save(given.out / name) / "repro.py"
             status = subprocess.run([sys.executable, script], capture_output=True).returncode
-            print(f"{result}\nseed {seed}: repro.py exits with {status}", flush=True)
+            print(f"{result}\n{name}: repro.py exits with {status}", flush=True)
 
 
 if __name__ == "__main__":

@@ -78,10 +78,10 @@ class CompileRunner:
         libraries = (f"torch {torch.__version__}",)
         if self.function:
             return Runtime(function_name(self.function).rpartition(":")[2], libraries=libraries)
+        self._names["torch_tensorrt"] = compiler = _loaded("torch_tensorrt")
         if self.device >= torch.cuda.device_count():
             raise MachineError(f"Torch-TensorRT needs a GPU, and torch sees none with index {self.device}.")
         torch.cuda.set_device(self.device)
-        self._names["torch_tensorrt"] = compiler = _loaded("torch_tensorrt")
         logging.getLogger().addHandler(self._errors)
         product = "tensorrt-rtx" if getattr(compiler.ENABLED_FEATURES, "tensorrt_rtx", False) else "tensorrt"
         return Runtime(
@@ -132,7 +132,8 @@ class CompileRunner:
                 exported = self._names["torch"].export.export(as_module(graph, compilation.device), inputs)
         except InputError as error:
             if count_calls(graph) == compilation.calls:
-                raise
+                hint = "Workers know only the custom operators that the compile function's module registers."
+                raise InputError(f"{error}. {hint}" if "_OpNamespace" in str(error) else error) from None
             raise RuntimeError(str(error)) from None
         sources = keywords_for(job.settings, graph, job.keep_fp32)
         keywords = {key: eval(source, dict(self._names)) for key, source in sources.items()}
@@ -141,8 +142,9 @@ class CompileRunner:
             if not callable(compiled):
                 raise InputError(f"The compile function must return a callable, not {compiled!r}.")
             return graph, compiled
-        # By default all processes write one file, and a worker could read it half written.
-        keywords["timing_cache_path"] = str(Path(job.folder, f"timing-{os.getpid()}"))
+        # By default all processes share these, and a worker could read a file half written.
+        for key in "timing_cache_path", "engine_cache_dir":
+            keywords[key] = str(Path(job.folder, f"{key}-{os.getpid()}"))
         # A dry run lowers every operator and builds nothing.
         compile_it = partial(self._names["torch_tensorrt"].dynamo.compile, dryrun=job.inspect)
         return graph, compile_it(exported, arg_inputs=list(inputs), **keywords)

@@ -1,13 +1,11 @@
 """From a torch module to an ONNX model, and from the model's nodes back to the module's parts."""
 
 import re
-from typing import Any
 
 import onnx
 
 from bisect_trt.graph.convert import all_graphs
-from bisect_trt.graph.tracing import Traced, explained, require, silenced, trace
-from bisect_trt.tensors.spec import Tensors
+from bisect_trt.graph.tracing import Traced, explained, require, silenced
 
 # The first opset in which a bf16 Conv, pool, Sin or Cos is legal.
 _OPSET = 22
@@ -32,12 +30,6 @@ def to_onnx(traced: Traced) -> onnx.ModelProto:
     for graph in all_graphs(model.graph):
         _narrow_folded_weights(graph)
     return model
-
-
-def export_module(module: Any, example_inputs: Any) -> tuple[onnx.ModelProto, Tensors]:
-    """The module in evaluation mode as a graph in its own types, and the feeds by input name."""
-    traced = trace(module, example_inputs)
-    return to_onnx(traced), traced.samples[0]
 
 
 def module_paths(model: onnx.ModelProto) -> dict[str, str]:

@@ -43,7 +43,7 @@ def left_to_torch(result: Result, cure: Cure, most: int) -> str:
 def cure_file(result: Result) -> str:
     """The name of the file that holds the cure, for any model. Empty where none does."""
     if result.settings.compilation:
-        return "fixed.py" if _changes_module(result) else ""
+        return layout.FIXED_SCRIPT if _changes_module(result) else ""
     return layout.FIXED_FILE if result.cure else ""
 
 

@@ -63,7 +63,9 @@ def _script(result: Result, finding: Finding, reproducer: Reproducer) -> str:
         for name, each in zip(graph.outputs if compares else (), tolerances, strict=False)
     ]
     arguments = as_arguments(keywords_for(result.settings, graph, reproducer.keep_fp32))
-    module = module_source(graph, "Repro", compilation.device)
+    # Without its index, since upstream may have only one GPU.
+    device = compilation.device.partition(":")[0]
+    module = module_source(graph, "Repro", device)
     error, _, reason = (reproducer.message or "").partition(": ")
     return render_text(
         "torch_repro.py",
@@ -73,7 +75,7 @@ def _script(result: Result, finding: Finding, reproducer: Reproducer) -> str:
         inputs=inputs,
         expected=expected,
         is_packed=any("unpack(" in text for text in (*weights.values(), *inputs, *(e[0] for e in expected))),
-        device=compilation.device,
+        device=device,
         function=compilation.function
         and ("MODULE:FUNCTION" if reproducer.anonymized else compilation.function),
         arguments=arguments and f", {arguments}",

@@ -40,6 +40,9 @@ def compilation_of(options: Options) -> Compilation:
             raise InputError(f"{key!r} cannot be a keyword of a compiler.")
         if not function and key in _REFUSED:
             raise InputError(f"The compile option {key} cannot be used here. {_REFUSED[key]}")
+    # Workers use folders of their own for these, and a script for upstream must not name the user's.
+    for key in () if function else ("timing_cache_path", "engine_cache_dir"):
+        values.pop(key, None)
     in_torch, in_fp32 = (_operators(key, values.pop(key, None) or ()) for key in _BY_OPERATOR)
     sources = tuple(f"{key}={_source(key, value)}" for key, value in values.items())
     compilation = Compilation(function_name(function) if function else "", "", 0, sources)

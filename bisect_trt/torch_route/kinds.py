@@ -48,8 +48,8 @@ _LIKE = {
         avg_pool1d avg_pool2d avg_pool3d cdist cosine_similarity index_add scatter_add upsample_bicubic2d
         upsample_bilinear2d upsample_linear1d upsample_trilinear3d""",
     "LayerNormalization": "_fused_rms_norm layer_norm native_layer_norm rms_norm",
-    "InstanceNormalization": """_native_batch_norm_legit _native_batch_norm_legit_no_training batch_norm
-        group_norm instance_norm native_group_norm""",
+    "InstanceNormalization": """_native_batch_norm_legit _native_batch_norm_legit_functional
+        _native_batch_norm_legit_no_training batch_norm group_norm instance_norm native_group_norm""",
     # These round a value near 1 on the way.
     "Elu": "celu elu expm1 log1p log_sigmoid logsumexp selu",
     "Sigmoid": "hardsigmoid sigmoid",

@@ -7,8 +7,6 @@ from typing import Any, cast
 
 import numpy as np
 import onnx
-import torch
-from torch.utils._pytree import tree_leaves
 
 from bisect_trt.backends.engine import Build
 from bisect_trt.backends.pool import Pool
@@ -16,7 +14,7 @@ from bisect_trt.case.prepare import Workload
 from bisect_trt.errors import InputError
 from bisect_trt.graph.aten import count_calls, operator_of
 from bisect_trt.graph.model import Graph, TensorType
-from bisect_trt.graph.tracing import trace
+from bisect_trt.graph.tracing import Traced, trace
 from bisect_trt.options import Options
 from bisect_trt.pipeline import diagnose_with_prefetching, run_pipeline
 from bisect_trt.progress import Tracker
@@ -45,9 +43,7 @@ def run_on_operators(
     traced = trace(source, inputs, options.trust_pt2, options.shapes, float_type)
     model = TorchModel.of(traced)
     options = replace(options, keep_fp32=list(chain(*map(model.nodes_named, options.keep_fp32))), shapes={})
-    values = tree_leaves([node.meta.get("val") for node in traced.program.graph.find_nodes(op="placeholder")])
-    devices = sorted({str(value.device) for value in values if torch.is_tensor(value)} or {"cpu"})
-    device = devices[-1] if compilation.function else f"cuda:{options.device}"
+    device = _device(traced, options)
 
     def steps(plain: Workload, state: RunState) -> Result:
         own = cast(TorchModel, plain.model)
@@ -68,6 +64,14 @@ def run_on_operators(
         return replace(result, findings=tuple(findings))
 
     return run_pipeline(model, traced.samples, RunState.open(options, workers, tracker), steps)
+
+
+def _device(traced: Traced, options: Options) -> str:
+    """A function of the user's gets the module where the user has it."""
+    if options.compile is None:
+        return f"cuda:{options.device}"
+    values = (node.meta.get("val") for node in traced.program.graph.find_nodes(op="placeholder"))
+    return max((str(value.device) for value in values if hasattr(value, "device")), default="cpu")
 
 
 def _check_the_call(workload: TorchWorkload, state: RunState) -> None:

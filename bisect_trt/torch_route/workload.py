@@ -39,9 +39,9 @@ class TorchModel(Model):
         return replace(needed, inputs=own.inputs, declared=declared)
 
     def nodes_named(self, pattern: str) -> Iterator[str]:
-        """By their operator, or by a module that holds them. A pattern that names neither is passed on."""
+        """By their operator, or by a module that holds them. Any other pattern is passed on."""
         found = False
-        for node in self.graph.nodes:
+        for node in () if pattern in self.graph.position else self.graph.nodes:
             operator, module = operator_of(node), self.modules.get(node.name, "")
             is_in = module and (fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*"))
             if is_in or f"{operator}.".startswith(f"{pattern.removeprefix('torch.ops.')}."):

@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 from bisect_trt.case.prepare import prepare
 from bisect_trt.errors import InputError, MachineError
 from bisect_trt.graph import tracing
-from bisect_trt.graph.from_torch import export_module, module_paths
+from bisect_trt.graph.from_torch import module_paths, to_onnx
 from bisect_trt.options import Options
 from tests.graph.models import cast_model
 
@@ -50,6 +50,11 @@ def convolution(torch):
 @pytest.fixture
 def image(torch):
     return torch.randn(1, 2, 6, 6)
+
+
+def export_module(module, inputs):
+    traced = tracing.trace(module, inputs)
+    return to_onnx(traced), traced.samples[0]
 
 
 def run(model, feeds):
