@@ -132,8 +132,6 @@ class Options:
             raise InputError("compile takes the place of a backend, so give only one of the two.")
         if not isinstance(keywords, Mapping | list | tuple) or not all(isinstance(k, str) for k in keywords):
             raise InputError(f"compile_options must be a dict of keywords, not {keywords!r}.")
-        if self.also_python and self.is_compiled:
-            raise InputError(f"also-python cannot be used with {TORCH_TENSORRT} or compile.")
         if keywords and not self.is_compiled:
             raise InputError(f"Compile options need the backend {TORCH_TENSORRT}, or a compile function.")
 

@@ -47,7 +47,6 @@ def test_outputs_are_split_at_commas():
         ({"engine": __file__, "observed": "out.json"}, "not both"),
         ({"compile_options": "fast"}, "must be a dict"),
         ({"compile_options": {"min_block_size": 1}}, "need the backend torch-tensorrt"),
-        ({"compile": print, "also_python": "python"}, "also-python cannot"),
         ({"compile": "build"}, "module:function"),
         ({"compile": print, "backend": "emulator"}, "only one"),
     ],

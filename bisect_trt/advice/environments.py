@@ -21,6 +21,7 @@ _START_SECONDS = 60
 # For one script in one environment, beside the wait for a hang.
 _SCRIPT_SECONDS = 300
 _TITLES = {product.module: product.title for product in TENSORRTS.values()}
+_TITLES |= {"torch_tensorrt": "Torch-TensorRT", "torch": "PyTorch"}
 _VERSION = re.compile(rf"^({'|'.join(_TITLES)}) (\d[\w.+]*)\s*$", re.MULTILINE)
 # repro.py's last line, by its status. A script that Python cannot even read ends with 1 too.
 _ANSWERS = {0: "PASSED", 1: "REPRODUCED"}
