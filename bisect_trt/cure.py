@@ -5,11 +5,13 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
 import onnx
 
 from bisect_trt.case.case import Case
-from bisect_trt.case.emulated import emulated_run, on_emulator, on_engine
+from bisect_trt.case.emulated import on_engine
+from bisect_trt.case.repairs import NO_REPAIRS, Repairs, all_removed
 from bisect_trt.case.samples import SetCriterion
 from bisect_trt.ddmin import drop_all_spare
 from bisect_trt.graph.export import to_model
@@ -18,9 +20,11 @@ from bisect_trt.graph.load import Model
 from bisect_trt.graph.model import TensorType
 from bisect_trt.judge.judge import judge_run
 from bisect_trt.judge.observation import Observation, Observations
+from bisect_trt.locate.lowered import leaving_to_torch
 from bisect_trt.parallel import Stopped, first, in_background, in_parallel
 from bisect_trt.precision.faults import precision_faults
-from bisect_trt.precision.search import Fp32Search
+from bisect_trt.precision.search import Fp32Search, search_after
+from bisect_trt.quantization.search import QuantizerSearch, quantizer_search
 from bisect_trt.races import RUNS_FOR_A_RATE
 from bisect_trt.remedies import Remedy, remedies_for
 from bisect_trt.result import Cure, Finding, Latencies, Score
@@ -64,13 +68,14 @@ def find_cure(observations: Observations, findings: Sequence[Finding], state: Ru
 
 
 def time_in_fp32(observation: Observation, state: RunState) -> Future[float | None]:
-    """With TF32, as an fp32 engine is built unless told otherwise."""
+    """With TF32, as an fp32 engine is built unless told otherwise, and with no quantizers."""
     case = observation.case
 
     def latency() -> float | None:
-        if observation.run.latency is None or case.target.format is FP32:
+        removals = all_removed(case.graph)
+        if observation.run.latency is None or (case.target.format is FP32 and not removals):
             return None
-        return state.engine.run(case.in_fp32(tf32=True).build, timed=True).latency
+        return state.engine.run(removals(case).in_fp32(tf32=True).build, timed=True).latency
 
     return in_background(partial(state.cache.answer, ("fp32 latency", case.key), latency))
 
@@ -95,13 +100,15 @@ class _Trial:
         return bool(self._outcomes) and is_sound and self._state.engine.can.miscompile
 
     def remedy(self, asks_engine: bool) -> Remedy | None:
-        keep = self._nodes_for_precision(asks_engine)
-        if keep is None or not (keep or self._engine_faults):
+        if (repairs := self._repairs(asks_engine)) is None:
+            return None
+        keep = self._nodes_for_precision(repairs, asks_engine)
+        if keep is None or not (keep or repairs or self._engine_faults):
             return None
         case, engine, watched = self._failing.case, self._state.engine, self._tensors_to_watch()
 
         def joined(remedies: list[Remedy]) -> Remedy:
-            return Remedy.joined([Remedy(keep), *remedies])
+            return Remedy.joined([Remedy(keep, repairs=repairs), *remedies])
 
         def accept_first(candidates: Iterable[list[Remedy]]) -> list[Remedy] | None:
             jobs = min(self._state.jobs, _REMEDIES_AT_ONCE)
@@ -109,7 +116,9 @@ class _Trial:
             return found[0] if found else None
 
         faults = self._engine_faults
-        remedies = accept_first(remedies_for(case, faults, engine.runtime.is_tensorrt) if faults else [[]])
+        in_torch = ([Remedy(settings=each)] for each in leaving_to_torch(case, faults, engine))
+        others = remedies_for(case, faults, engine.runtime.is_tensorrt) if faults else [[]]
+        remedies = accept_first(chain(in_torch, others))
         if remedies is None:
             return None
         return joined(drop_all_spare(remedies, lambda candidates: accept_first(filter(None, candidates))))
@@ -129,6 +138,8 @@ class _Trial:
             rewritten=remedy.rewrite,
             settings=remedy.settings,
             profile=remedy.profile,
+            rescaled=remedy.repairs.rescaled,
+            unquantized=remedy.repairs.unquantized,
             latencies=self._latencies(remedy, fp32_latency),
         )
 
@@ -143,32 +154,42 @@ class _Trial:
         in_fp32 = fp32_latency.result() if is_timed and not fp32_latency.exception() else None
         return Latencies(own, uncured, in_fp32)
 
-    def _nodes_for_precision(self, asks_engine: bool) -> tuple[str, ...] | None:
-        """Each observation adds the nodes that it needs besides. None if one has no cure."""
+    def _repairs(self, asks_engine: bool) -> Repairs | None:
+        """Each observation adds those that it needs besides. None if one has no cure."""
+        repairs = NO_REPAIRS
+        for observation in self._observations:
+            for each in observation.views:
+                search = quantizer_search(each, self._state)
+                # A new scale can spoil a sample that was sound.
+                is_at_risk = repairs and not observation.is_damaged
+                if is_at_risk or (search and (repairs or asks_engine)):
+                    search = QuantizerSearch(each, repairs, self._state, asks_engine)
+                if search and not (repairs and search.is_within_bound):
+                    if not search.is_cured:
+                        return None
+                    repairs |= search.repairs
+        return repairs
+
+    def _nodes_for_precision(self, repairs: Repairs, asks_engine: bool) -> tuple[str, ...] | None:
+        """The same for the nodes to keep in fp32."""
         keep: tuple[str, ...] = ()
         for each in self._observations.views:
-            if search := self._search(each, keep, asks_engine):
+            if search := self._search(each, keep, repairs, asks_engine):
                 if not search.cure:
                     return None
                 keep += search.cure
         return keep
 
     def _search(
-        self, observation: Observation, keep: tuple[str, ...], asks_engine: bool
+        self, observation: Observation, keep: tuple[str, ...], repairs: Repairs, asks_engine: bool
     ) -> Fp32Search | None:
-        state, criterion = self._state, observation.criterion
-        if not (keep or asks_engine) and (precision := precision_faults(observation, state)):
-            return precision.search
+        if not (keep or asks_engine):
+            precision = precision_faults(observation, self._state)
+            if precision or repairs:
+                return precision.search if precision else None
         if not (observation.is_damaged or asks_engine):
             return None
-        runner = on_engine(state.engine) if asks_engine else on_emulator
-        damage = criterion.measure(observation.case, Remedy(keep), runner)
-        if not (damage > 1).any():
-            return None
-        kept = observation.case.keeping(keep)
-        return Fp32Search(
-            replace(observation, case=kept, emulated=emulated_run(kept)), damage, state, asks_engine
-        )
+        return search_after(observation, Remedy(keep), repairs, self._state, asks_engine)
 
     def _tensors_to_watch(self) -> tuple[str, ...]:
         """What the outputs may never have shown has to be looked at directly, in a way that does show it."""

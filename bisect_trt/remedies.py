@@ -6,6 +6,7 @@ from itertools import zip_longest
 
 from bisect_trt.case.case import Case
 from bisect_trt.case.profile import with_other_opts
+from bisect_trt.case.repairs import NO_REPAIRS, Repairs
 from bisect_trt.graph.cut import adjacent
 from bisect_trt.graph.formats import FP32
 from bisect_trt.graph.rewrites import can_rewrite, rewritten
@@ -27,10 +28,12 @@ class Remedy:
     rewrite: tuple[str, ...] = ()
     settings: Settings | None = None
     profile: Profile | None = None
+    repairs: Repairs = NO_REPAIRS
 
     @staticmethod
     def of(cure: Cure) -> "Remedy":
-        return Remedy(cure.keep_fp32, cure.mark_outputs, cure.rewritten, cure.settings, cure.profile)
+        repairs = Repairs(cure.rescaled, cure.unquantized)
+        return Remedy(cure.keep_fp32, cure.mark_outputs, cure.rewritten, cure.settings, cure.profile, repairs)
 
     @staticmethod
     def joined(remedies: Sequence["Remedy"]) -> "Remedy":
@@ -43,13 +46,13 @@ class Remedy:
             union(each.rewrite for each in remedies),
             next((each.settings for each in remedies if each.settings), None),
             next((each.profile for each in remedies if each.profile is not None), None),
+            next((each.repairs for each in remedies if each.repairs), NO_REPAIRS),
         )
 
     def __call__(self, case: Case) -> Case:
+        case = self.repairs.with_reference(case)
         if self.rewrite:
-            graph = rewritten(case.graph, self.rewrite)
-            changed = Case.of(graph, case.feeds, case.target)
-            case = replace(case, graph=changed.graph, reference=changed.reference)
+            case = case.with_graph(rewritten(case.graph, self.rewrite))
         if self.settings:
             settings = replace(self.settings, profile=case.target.settings.profile)
             case = replace(case, target=replace(case.target, settings=settings))

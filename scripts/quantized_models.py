@@ -148,6 +148,7 @@ def by_modelopt_from_torch(config: str, family: str, source: Path, path: Path) -
     vars(torch.jit).setdefault("script", lambda function: function)
     import modelopt.torch.quantization as mtq
     from modelopt.torch._deploy.utils.torch_onnx import quantize_weights
+    from modelopt.torch.quantization import tensor_quant
     from modelopt.torch.quantization.export_onnx import configure_linear_module_onnx_quantizers
 
     make, samples, _ = FAMILIES[family]
@@ -156,6 +157,8 @@ def by_modelopt_from_torch(config: str, family: str, source: Path, path: Path) -
         for feeds in samples(0):
             module(*map(torch.from_numpy, feeds.values()))
 
+    # Tracing runs a kernel that needs a GPU, though none of its results is written to the file.
+    tensor_quant.dynamic_block_quantize_op = lambda values, *_: values.clone()
     module = mtq.quantize(make(), getattr(mtq, config), calibrate)
     with torch.no_grad(), configure_linear_module_onnx_quantizers(module):
         export(module, family, path, opset=20)

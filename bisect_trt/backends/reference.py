@@ -47,16 +47,16 @@ class Program:
     """Computes the `wanted` tensors of a graph. It can be run many times."""
 
     def __init__(self, graph: Graph, wanted: Collection[str]) -> None:
-        self._graph, self._wanted = graph, set(wanted)
+        self._graph, self.wanted = graph, set(wanted)
         nodes = ancestors(graph, wanted)
         ends, start, size = [], 0, 0
         for end, node in enumerate(nodes[:-1], 1):
-            size += sum(4 * graph.type_of(name).size for name in node.writes if name in self._wanted)
+            size += sum(4 * graph.type_of(name).size for name in node.writes if name in self.wanted)
             is_full = end - start >= _STRETCH_NODES or size >= _STRETCH_BYTES
             if (is_full and _can_pass(graph, node.writes)) or node.oracle or nodes[end].oracle:
                 ends.append(end)
                 start, size = end, 0
-        self._stretches = _stretches(graph, nodes, ends, self._wanted) if nodes else []
+        self._stretches = _stretches(graph, nodes, ends, self.wanted) if nodes else []
 
     def run(self, feeds: Mapping[str, Array]) -> Tensors:
         return dict(self.stream(feeds))
@@ -65,8 +65,8 @@ class Program:
         """Each wanted tensor, in the order of the graph."""
         graph = self._graph
         live = {name: as_type(feeds[name], graph.types[name].numpy) for name in graph.inputs if name in feeds}
-        yield from ((name, array) for name, array in live.items() if name in self._wanted)
-        yield from _stream(self._stretches, live, self._wanted)
+        yield from ((name, array) for name, array in live.items() if name in self.wanted)
+        yield from _stream(self._stretches, live, self.wanted)
 
 
 class _Stretch:
@@ -230,6 +230,10 @@ def _open_model(graph: Graph, known: Mapping[str, Any]) -> tuple[onnx.ModelProto
     """Shapes are left open, so that a value with an unforeseen shape is no error."""
     bodies = (body for node in all_nodes(graph.nodes) for body in node.bodies.values())
     types = {name: graph.type_of(name) for body in bodies for name in (*body.inputs, *body.outputs)}
+    # A loop's counter and condition have to keep theirs, which hold one element.
+    types |= {
+        n: replace(k, shape=(None,) * len(k.shape)) for n, k in types.items() if k.shape and k.shape != (1,)
+    }
     types |= {name: graph.types[name] for name in graph.constants}
     for name in graph.inputs:
         is_array = isinstance(known[name], np.ndarray)

@@ -9,7 +9,8 @@ from bisect_trt.case.case import Case
 from bisect_trt.case.order import lists_rows
 from bisect_trt.compare import as_numbers, magnitudes
 from bisect_trt.graph.model import Node
-from bisect_trt.graph.ops import is_step
+from bisect_trt.graph.ops import QUANTIZES, is_step
+from bisect_trt.graph.quantizers import quantizer_names
 from bisect_trt.tensors.dtypes import is_float
 from bisect_trt.tensors.spec import Array
 
@@ -40,7 +41,10 @@ class Flips:
 def is_tie(case: Case, node: Node) -> bool:
     """Whether the slightest rounding of its operands can move the node's result by a whole step."""
     graph = case.graph
-    if node.bodies or case.static.issuperset(node.writes) or node.op.startswith(("Dequant", "DynamicQuant")):
+    if node.bodies or case.static.issuperset(node.writes) or node.op == "DynamicQuantizeLinear":
+        return False
+    # What a quantizer loses is held to the bound, and is not set aside as a choice.
+    if node.op in QUANTIZES and node.name in quantizer_names(graph):
         return False
     if node.oracle:
         return is_step(graph, node)

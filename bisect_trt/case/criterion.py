@@ -48,6 +48,8 @@ class Criterion:
     deferred: frozenset[str] = frozenset()
     # Flags the elements for which ONNX allows several results.
     open_elements: Tensors = field(default_factory=dict)
+    # In place of OUTPUT_BOUND, for outputs with much ordinary quantization noise.
+    bounds: Mapping[str, float] = field(default_factory=dict)
 
     @staticmethod
     def of(case: Case, expected: Tensors, tolerance: Tolerance | None) -> "Criterion":
@@ -187,7 +189,7 @@ class Criterion:
         if actual is None or actual.shape != expected.shape:
             return np.inf
         if is_float(expected.dtype) and not self.tolerance:
-            return (sizes[name] if sizes else self.size(name, actual)) / OUTPUT_BOUND
+            return (sizes[name] if sizes else self.size(name, actual)) / self.bounds.get(name, OUTPUT_BOUND)
         if not self.tolerance or is_text(expected.dtype):
             share = distance(actual, expected).error
             return share and 1 + share / _WRONG_SHARE

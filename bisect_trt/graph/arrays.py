@@ -1,4 +1,4 @@
-"""Things derived from a weight, made once for as long as the weight lives."""
+"""Things derived from a weight or a graph, made once for as long as that lives."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -12,7 +12,7 @@ from bisect_trt.tensors.spec import Array
 _derived: dict[int, dict[Hashable, Any]] = {}
 
 
-def derived[Derived](array: Array, key: Hashable, make: Callable[[], Derived]) -> Derived:
+def derived[Derived](array: object, key: Hashable, make: Callable[[], Derived]) -> Derived:
     if id(array) not in _derived:
         _derived[id(array)] = {}
         weakref.finalize(array, _derived.pop, id(array), None)

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
+from bisect_trt.graph.arrays import derived
 from bisect_trt.graph.model import FLOAT, FLOAT_TYPES, Graph, Node, TensorType, all_nodes
 from bisect_trt.graph.ops import DEQUANTIZES, MEASURES, QUANTIZES, REARRANGING, RESHAPES, static_tensors
 from bisect_trt.tensors.spec import Array
@@ -154,6 +155,10 @@ def find_quantizers(graph: Graph) -> list[Quantizer]:
             stored.remove(source)
             found += starting_at(None, source, source)
     return found
+
+
+def quantizer_names(graph: Graph) -> set[str]:
+    return derived(graph, "quantizers", lambda: {each.name for each in find_quantizers(graph)})
 
 
 def removable(graph: Graph, quantizers: Iterable[Quantizer]) -> list[Quantizer]:

@@ -15,6 +15,7 @@ from bisect_trt.judge.judge import Deviation, judge
 from bisect_trt.messages import normalized
 from bisect_trt.result import Cause
 from bisect_trt.tensors.dtypes import is_float
+from bisect_trt.tensors.spec import Tensors
 
 _WRONG_VALUES = ("wrong_values", "inf_or_nan")
 
@@ -43,6 +44,10 @@ class Fault:
     def prepared(self, case: Case) -> Case | None:
         """The candidate as it is to be probed, or None if it cannot show the fault."""
         return case
+
+    def expected(self, case: Case) -> Tensors:
+        """The outputs that a reproducer holds the engine to."""
+        return case.expected
 
     def evidence(self, case: Case, run: Run) -> Evidence | None:
         raise NotImplementedError

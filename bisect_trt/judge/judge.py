@@ -45,6 +45,8 @@ _CLEARLY_WRONG = 12
 _MOST_GROWTH = 4
 # Tensors of this many elements are compared in threads, each of which holds several copies of one.
 _LARGE, _THREADS = 1 << 18, 4
+# A reference holds no more elements than this.
+_MOST_HELD = 1 << 29
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +96,15 @@ def _unconstrained(case: Case) -> Case:
     kept = target.keep_fp32.difference(node.name for node in all_nodes(case.graph.nodes) if node.bodies)
     loosest = replace(target, pinned=pinned, keep_fp32=kept)
     return case if loosest == target else replace(case, target=loosest)
+
+
+def _with_all_values(case: Case) -> Case:
+    """Without the values that its reference has let go of, a mask would get noise like any other tensor."""
+    graph, reference = case.graph, case.reference
+    names = [name for name in graph.tensors if name in reference.types]
+    if reference.held.keys() >= set(names) or sum(graph.type_of(name).size for name in names) > _MOST_HELD:
+        return case
+    return case.with_graph(graph)
 
 
 class _Judge:
@@ -242,6 +253,7 @@ class _Judge:
             del self._suspects[name]
 
     def _perturb(self) -> None:
+        self._case = _with_all_values(self._case)
         exact = exact_tensors(self._case, self._given)
         for name in exact.intersection(self._suspects):
             self._reject(name, has_steps=False)

@@ -160,7 +160,7 @@ def _operand_noise(case: Case, exact: set[str], node: Node, slot: int) -> float:
     held = format_of(graph.dtype(name))
     if held is FP32 and node.op in PRODUCTS and case.target.may_use_tf32:
         return TF32_UNIT
-    if held.name != "bf16" and node.op in PRODUCTS:
+    if held is FP16 and node.op in PRODUCTS:
         return held.unit * _product_units(graph, node)
     return held.unit * (_SUM_NOISE[held.name] if node.op in SUMS or node.oracle else 1)
 

@@ -22,6 +22,7 @@ from bisect_trt.messages import without_names
 from bisect_trt.parallel import Stopped
 from bisect_trt.precision.causes import Loss, first_nonfinite
 from bisect_trt.precision.faults import precision_faults
+from bisect_trt.quantization.faults import quantization_faults
 from bisect_trt.result import Finding
 from bisect_trt.state import RunState
 from bisect_trt.tensors.dtypes import is_text
@@ -60,7 +61,8 @@ class Suspect:
         is_there = (
             own.node in (finding.node, *finding.repeats) or own.cause == finding.cause == "accumulation"
         )
-        return own.verdict == finding.verdict and is_there
+        is_of_a_kind = (own.cause == "quantization") == (finding.cause == "quantization")
+        return own.verdict == finding.verdict and is_of_a_kind and is_there
 
     def of_sample(self, observation: Observation) -> "Suspect":
         return replace(self, finding=replace(self.finding, sample=observation.sample))
@@ -113,7 +115,20 @@ def of_precision(observation: Observation, state: RunState) -> list[Suspect]:
     if observation.is_damaged and state.engine.can.build:
         state.engine.warm_up(case.target.settings)
     precision = precision_faults(observation, state)
-    return list(_imprecise(observation, precision.losses, precision.search.own_errors)) if precision else []
+    rounding: tuple[Suspect, ...] = ()
+    if precision:
+        # Of a quantized model, the search may have looked at the float one.
+        searched = replace(observation, case=precision.search.case)
+        rounding = tuple(_imprecise(searched, precision.losses, precision.search.own_errors))
+    quantizing = quantization_faults(observation, state)
+    return [
+        *rounding,
+        *(Suspect(each, faults, [case.marking(_marks(faults))]) for each, faults in quantizing),
+    ]
+
+
+def _marks(faults: Sequence[Fault]) -> list[str]:
+    return [name for fault in faults for name in fault.marks]
 
 
 def failed(case: Case, failure: Failure) -> Suspect:

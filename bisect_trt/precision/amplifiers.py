@@ -11,7 +11,7 @@ from bisect_trt.case.emulated import EmulatedRun
 from bisect_trt.compare import OUTPUT_BOUND, distance
 from bisect_trt.graph.arrays import rounded
 from bisect_trt.graph.model import FLOAT, Graph, Node
-from bisect_trt.graph.ops import MOVES, STEPS, is_random
+from bisect_trt.graph.ops import MOVES, QUANTIZES, STEPS, is_random
 from bisect_trt.judge.replay import Replay, groups, with_operands
 from bisect_trt.tensors.dtypes import is_float
 
@@ -42,7 +42,7 @@ def find_own_errors(case: Case) -> dict[str, float]:
             continue
         for name in group:
             node = graph.producer[name]
-            is_smooth = node.op not in STEPS and is_float(values[name].dtype)
+            is_smooth = node.op not in STEPS | QUANTIZES and is_float(values[name].dtype)
             if is_smooth or loses_whole_numbers(case, node):
                 errors[node.name] = max(errors.get(node.name, 0), distance(emulated[name], values[name]).size)
     return errors

@@ -8,11 +8,14 @@ beforehand, so the search can be stopped at any moment. To try other sets, add t
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from bisect_trt.case.emulated import emulated_run, on_emulator, on_engine
+from bisect_trt.case.case import Case
+from bisect_trt.case.emulated import Vary, emulated_run, on_emulator, on_engine
+from bisect_trt.case.repairs import NO_REPAIRS, Repairs
 from bisect_trt.case.samples import SetCriterion
 from bisect_trt.compare import OUTPUT_BOUND
 from bisect_trt.graph.cut import parents
@@ -39,15 +42,36 @@ _WITH_ROOM = 0.5
 _EMULATIONS_AT_ONCE = 2
 
 
+def search_after(
+    observation: Observation, remedy: Vary, repairs: Repairs, state: RunState, asks_engine: bool = False
+) -> "Fp32Search | None":
+    """For the damage that is left, if any, after the quantizers' repairs and then `remedy`."""
+    runner = on_engine(state.engine) if asks_engine else on_emulator
+    damage = observation.criterion.measure(observation.case, lambda case: remedy(repairs(case)), runner)
+    if not (damage > 1).any():
+        return None
+    case = remedy(repairs.with_reference(observation.case))
+    changed = replace(observation, case=case, emulated=emulated_run(case))
+    return Fp32Search(changed, damage, state, asks_engine, repairs)
+
+
 class Fp32Search:
-    """`damage` is the observation's own, on the emulator or, with `asks_engine`, on the engine."""
+    """`damage` is the observation's own, on the emulator or, with `asks_engine`, on the engine.
+
+    Its case already has the `repairs`, which other samples have yet to get.
+    """
 
     def __init__(
-        self, observation: Observation, damage: Array, state: RunState, asks_engine: bool = False
+        self,
+        observation: Observation,
+        damage: Array,
+        state: RunState,
+        asks_engine: bool = False,
+        repairs: Repairs = NO_REPAIRS,
     ) -> None:
         case, emulated, criterion = observation.case, observation.emulated, observation.criterion
         self.case, self.damage, self._emulated, self._criterion = case, damage, emulated, criterion
-        self._state, self._asks_engine = state, asks_engine
+        self._state, self._asks_engine, self._repairs = state, asks_engine, repairs
         own = state.cache.answer(("own errors", case.key), lambda: find_own_errors(case))
         damaged = criterion.past(damage)
         # How far each node's result moves when only that node rounds. A damaged choice has moved wholly.
@@ -182,9 +206,12 @@ class Fp32Search:
         runner = on_engine(self._state.engine) if self._asks_engine else on_emulator
         enough = enough if isinstance(criterion, SetCriterion) else np.inf
 
+        def vary(case: Case) -> Case:
+            return (case if case is self.case else self._repairs(case)).keeping(kept)
+
         def damage() -> Array:
             checkpoint()
-            return criterion.measure(self.case, lambda case: case.keeping(kept), runner, enough)
+            return criterion.measure(self.case, vary, runner, enough)
 
         return self._state.cache.answer(
             ("damage", self.case.key, criterion, kept, self._asks_engine, enough), damage

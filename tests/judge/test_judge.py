@@ -283,13 +283,13 @@ def test_an_error_as_small_that_is_the_nodes_own_is_still_a_miscompile():
 
 
 def test_the_gap_between_two_fp32_implementations_is_healthy():
-    noisy = Several(*"matnsy", change=lambda array: array * (1 + 2e-5 * np.sign(normal(*array.shape))))
+    noisy = Several(*"matnsy", change=lambda array: array * (1 + 1e-5 * np.sign(normal(*array.shape))))
     result = judged(dense(), noisy, "fp32")
     assert_healthy_though_off(result)
     assert result.outputs[0].error > 2e-5
 
 
-@pytest.mark.parametrize(("precision", "remark"), [("tf32", ":"), ("fp32", ", though it was not asked for")])
+@pytest.mark.parametrize(("precision", "remark"), [("tf32", ":"), (None, ", though it was not asked for")])
 def test_tf32_is_healthy_and_named(precision, remark):
     result = judged(dense(), Emulator(tf32=True), precision)
     assert_healthy_though_off(result)

@@ -15,14 +15,14 @@ from bisect_trt.tensors.spec import Array
 Recipe = Callable[[Array, np.random.Generator], Array]
 
 
-def _power_of_two(size: float) -> float:
+def power_of_two(size: float) -> float:
     return float(2.0 ** math.floor(math.log2(size))) if 0 < size < math.inf else 1.0
 
 
 def _extreme(array: Array) -> float:
     """The power of two under the largest finite element, with that element's sign."""
     largest = magnitudes(array)[1]
-    return _power_of_two(largest) * (-1 if largest and not (as_numbers(array) == largest).any() else 1)
+    return power_of_two(largest) * (-1 if largest and not (as_numbers(array) == largest).any() else 1)
 
 
 def _mask_level(array: Array) -> float:
@@ -53,7 +53,7 @@ def _counting(array: Array, _: np.random.Generator) -> Array:
 def _noise(array: Array, random: np.random.Generator) -> Array:
     values = _ordinary(array)
     noise = rounded(
-        np.array(random.standard_normal(array.shape) * _power_of_two(rms(values)) * 1.5), BF16.numpy
+        np.array(random.standard_normal(array.shape) * power_of_two(rms(values)) * 1.5), BF16.numpy
     )
     return noise if (values < 0).any() else np.abs(noise)
 
@@ -72,8 +72,8 @@ def _offset(array: Array, random: np.random.Generator) -> Array:
     """Close together and far from 0, for cancellation."""
     values = _ordinary(array)
     mean = float(values.mean(dtype=np.float64)) if values.size else 0
-    centre = math.copysign(1.5 * _power_of_two(abs(mean)), mean)
-    spread = _power_of_two(rms(values - mean) or abs(mean) / 256)
+    centre = math.copysign(1.5 * power_of_two(abs(mean)), mean)
+    spread = power_of_two(rms(values - mean) or abs(mean) / 256)
     return np.asarray(centre + random.standard_normal(array.shape) * spread)
 
 
@@ -86,7 +86,7 @@ def _ramp(array: Array, _: np.random.Generator) -> Array:
 
 def _decades(array: Array, _: np.random.Generator) -> Array:
     """From the smallest size to the largest, for underflow and for frequencies."""
-    smallest, extreme = _power_of_two(magnitudes(array)[0]), _extreme(array)
+    smallest, extreme = power_of_two(magnitudes(array)[0]), _extreme(array)
     return np.geomspace(extreme, math.copysign(smallest, extreme), array.size).reshape(array.shape)
 
 

@@ -11,10 +11,12 @@ from onnx import AttributeProto, numpy_helper
 
 from bisect_trt.case.case import Case
 from bisect_trt.graph.arrays import as_type, stored
-from bisect_trt.graph.model import Node, all_nodes
+from bisect_trt.graph.model import Node, TensorType, all_nodes
 from bisect_trt.graph.ops import LOOKUPS
+from bisect_trt.graph.quantizers import code_of, is_exotic
 from bisect_trt.reduce.passes.private import Holder, private_values, shape_values
 from bisect_trt.reduce.passes.recipes import PLAIN_RECIPES, RECIPES
+from bisect_trt.reduce.passes.scales import made_up_scales
 from bisect_trt.reduce.passes.variant import variant, within_table
 from bisect_trt.reduce.passes.windows import moved_windows
 from bisect_trt.reduce.search import Search
@@ -79,6 +81,7 @@ def _made_up(case: Case, real: Mapping[Holder, Array], recipe: int) -> Case | No
     if not shape_values(case).isdisjoint(real.keys() - moved.keys()):
         return None
     new = {holder: _values(holder, array, recipe) for holder, array in real.items()} | moved
+    new |= made_up_scales(graph, real, recipe)
     if any(array.dtype.kind == "O" for array in new.values()):
         return None
     for node in all_nodes(graph.nodes):
@@ -112,7 +115,9 @@ def _values(holder: Holder, real: Array, recipe: int) -> Array:
         return np.full(real.shape, None)
     random = np.random.default_rng([recipe, zlib.crc32(repr(holder).encode())])
     values = np.asarray(RECIPES[recipe](real, random))
-    if real.dtype.kind in "iu":
+    if is_exotic(dtype := TensorType.of(real).dtype):
+        values = np.asarray(values.clip(code_of(dtype).low, code_of(dtype).high), np.float32)
+    elif real.dtype.kind in "iu":
         values = np.asarray(values.clip(np.iinfo(real.dtype).min, np.iinfo(real.dtype).max))
     return (
         stored(as_type(values, np.dtype(np.float32)), real.dtype)
