@@ -38,6 +38,13 @@ def conv_relu():
     return torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU()), torch.randn(1, 3, 224, 224)
 
 
+def mlp(activation):
+    layers = [torch.nn.Linear(64, 64) for _ in range(12)]
+    for at in range(len(layers) - 1, 0, -1):
+        layers[at:at] = [torch.nn.LayerNorm(64), activation if at % 4 == 0 else torch.nn.ReLU()]
+    return torch.nn.Sequential(*layers), torch.randn(8, 64)
+
+
 def bart_base():
     sizes = {"layers": 6, "attention_heads": 12, "ffn_dim": 3072}
     halves = {f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in sizes.items()}
@@ -48,6 +55,8 @@ SMALL = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12}
 MODELS = {
     "conv_relu": conv_relu,
     "bart_base": bart_base,
+    "mlp_celu": partial(mlp, torch.nn.CELU(0.5)),
+    "mlp_selu": partial(mlp, torch.nn.SELU()),
     "bert": partial(text_model, "bert", **SMALL, intermediate_size=1536),
     "gpt2": partial(text_model, "gpt2", **SMALL),
     "llama": partial(text_model, "llama", **SMALL, intermediate_size=1024, num_key_value_heads=4),

@@ -13,7 +13,7 @@ from bisect_trt import Result, bisect
 from bisect_trt.errors import InputError
 from tests.planted_torch import Stack, example, planted
 
-DEPTH, ODD = 26, (9, 20)
+DEPTH, ODD = 28, (9, 20)
 
 
 def with_fault(fault, module=None, inputs=None, **options):

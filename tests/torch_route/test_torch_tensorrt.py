@@ -79,7 +79,7 @@ def test_a_fault_is_cured_by_its_lowered_operator_and_tried_through_onnx(check, 
     issue = (folder / "issue.md").read_text()
     assert "Torch-TensorRT Version: 0.0.fake" in issue and "points to Torch-TensorRT's converters" in issue
     assert "min_block_size=1" in issue
-    environment = os.environ | {"PYTHONPATH": FAKES}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(
         [sys.executable, "repro.py"], cwd=folder, env=environment, capture_output=True, text=True
     )
