@@ -16,7 +16,7 @@ from tests.planted import GraphBuilder, Planted
 class _Here:
     pickled_runner = b""
 
-    def __init__(self, runner, size):
+    def __init__(self, runner, *_):
         self.runner = runner
 
     def runtime(self, *_):
