@@ -13,6 +13,7 @@ from bisect_trt.judge.observation import Observation, Observations
 from bisect_trt.locate.layers import layer_of
 from bisect_trt.notes import all_notes
 from bisect_trt.opaque.report import refusals, with_the_whole_model
+from bisect_trt.quantization.losses import quantizer_rows
 from bisect_trt.result import Cure, Finding, Result, TensorRow, Verdict
 from bisect_trt.settings import Precision
 from bisect_trt.state import RunState
@@ -66,6 +67,7 @@ def assemble(
         outputs=outputs,
         tensors=tensors,
         partition=observation.run.partition,
+        quantizers=tuple(quantizer_rows(observation.views[0].case, state)),
         left_in_fp32=in_fp32,
         notes=notes,
         unjudged=tuple(dict.fromkeys(unjudged)),
@@ -105,7 +107,8 @@ def _with_names_as_in_file(result: Result) -> Result:
 
 def _completed(finding: Finding, observations: Observations, cure: Cure | None) -> Finding:
     # A loss of precision that the cure could leave as it is did no harm.
-    harmful = cure.keep_fp32 if cure and finding.verdict == "precision" else finding.repeats
+    is_rounding = finding.verdict == "precision" and finding.cause != "quantization"
+    harmful = cure.keep_fp32 if cure and is_rounding else finding.repeats
     repeats = tuple(name for name in finding.repeats if name in harmful)
     observation, workload = observations.of(finding.sample), observations.samples.workload
     layer = layer_of(finding.node, observation.inspected().layers)

@@ -19,6 +19,7 @@ from bisect_trt.graph.bodies import is_glue, own_name
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.formats import FP16, FP32
 from bisect_trt.graph.ops import is_random
+from bisect_trt.graph.quantizers import quantizer_names
 from bisect_trt.judge.allowance import MARGIN
 from bisect_trt.judge.observation import Observation, Observations
 from bisect_trt.locate.screen import is_healthy_throughout
@@ -26,6 +27,7 @@ from bisect_trt.opaque.report import opaque_notes, other_domain_notes
 from bisect_trt.parallel import Stopped, checkpoint
 from bisect_trt.precision.faults import precision_faults
 from bisect_trt.precision.search import Fp32Search
+from bisect_trt.quantization.notes import quantization_notes
 from bisect_trt.report.wording import ranges
 from bisect_trt.result import Cure, Finding
 from bisect_trt.settings import Precision
@@ -52,11 +54,12 @@ def all_notes(
     is_faulty = any(not finding.harmless for finding in findings)
     yield from _run_notes(observations.samples.workload, shown, cure)
     yield from _profile_notes(observations)
+    yield from quantization_notes(observations.samples.workload, shown.case)
     if opaque := observations.samples.workload.opaque:
         yield from opaque_notes(opaque, has_cure=bool(cure))
     if not observations.samples.workload.is_from_torch:
         yield from other_domain_notes(shown.case)
-    if any(finding.verdict == "precision" for finding in findings):
+    if any(finding.verdict == "precision" and finding.cause != "quantization" for finding in findings):
         with suppress(Stopped):
             faults = ((each, precision_faults(each, state)) for each in observations.views)
             if not cure and (first := next(((each, found) for each, found in faults if found), None)):
@@ -159,7 +162,7 @@ def _sample_notes(observation: Observation, is_faulty: bool) -> Iterator[str]:
     if risky and not is_faulty and not any(is_tie(case, node) for node in ancestors(case.graph, risky)):
         where = _harmful_overflow(observation, risky)
         yield f"Risk: rounding after every node spoils the outputs, so another engine may be wrong.{where}"
-    is_tf32_possible = held is FP32 and case.target.may_use_tf32
+    is_tf32_possible = held is FP32 and case.target.may_use_tf32 and not quantizer_names(graph)
     if is_tf32_possible and (error := criterion.worst_error(observation.run.outputs)) > _BEYOND_FP32:
         predicted = criterion.worst_error(emulated_outputs(case, force_tf32=True))
         unasked = "" if case.target.settings.tf32 else ", though it was not asked for"

@@ -34,7 +34,8 @@ def diagnose(workload: Workload, state: RunState) -> Result:
         elif (left := left_by(cure, observations, state)) is None:
             break
         else:
-            suspects, cure = left, None
+            # A new scale can spoil a sample that has no fault of its own, and then the cure is made again.
+            suspects, cure = left or suspects * bool(cure.rescaled), None
     return assemble(observations, findings, cure, state)
 
 

@@ -95,5 +95,5 @@ class _Prefetcher:
     def _finish(self, observations: Observations, findings: list[Finding], guesses: Guesses) -> None:
         """Neither the cure nor the other type has to wait for a reproducer to be verified."""
         guesses.start(partial(find_cure, observations, findings, self.state))
-        if findings[0].verdict == "precision":
+        if findings[0].verdict == "precision" and findings[0].cause != "quantization":
             guesses.start(partial(other_type_notes, observations, self.state))

@@ -67,6 +67,12 @@ def is_cache(output: str) -> bool:
     return bool(_CACHE.search(output))
 
 
+def is_read_by_rank(output: str, expected: Array) -> bool:
+    """Whether it is named as class scores or an embedding, of which only the order or direction counts."""
+    is_long = is_float(expected.dtype) and expected.ndim > 0 and expected.shape[-1] >= _SHORTEST_EMBEDDING
+    return is_long and bool(_LOGITS.search(output) or _EMBEDDING.search(output))
+
+
 def parse_metrics(given: Any, outputs: Iterable[str]) -> dict[str, list[Metric]]:
     """By output. One that names no output is for all but the key-value caches."""
     outputs, found = list(outputs), dict[str, list[Metric]]()

@@ -15,6 +15,7 @@ from bisect_trt.case.case import Case, Reference, Target
 from bisect_trt.case.criterion import Criterion
 from bisect_trt.case.determinism import with_fixed_draws
 from bisect_trt.case.expected import criterion_for, expecting
+from bisect_trt.case.float_weights import with_float_weights
 from bisect_trt.case.metrics import Metric, parse_metrics
 from bisect_trt.case.ranges import check_within, given_profile, given_shapes
 from bisect_trt.errors import InputError
@@ -78,6 +79,8 @@ class Workload:
     metrics: Mapping[str, list[Metric]]
     profile: Profile = ()
     opaque: Opaque | None = None
+    # By output, where quantization noise calls for a wider bound than the usual one.
+    bounds: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def tolerance(self) -> Tolerance | None:
@@ -106,7 +109,7 @@ class Workload:
         if own and precision in ("fp16", "bf16") and precision != own_name:
             raise InputError(f"The model is already {own_name}, so it cannot be built in {precision}.")
         if self.original:
-            graph = with_originals(graph, self.original.graph)
+            graph = with_float_weights(with_originals(graph, self.original.graph), self.original.graph)
         if own and precision in ("fp32", "tf32"):
             graph, own = replace(widen(graph), declared={}), None
         held = format_named(own_name if own else precision)
@@ -143,7 +146,8 @@ class Workload:
         return graph, Target(held, settings, bool(own), keep, pinned, not is_tf32_off)
 
     def criterion(self, case: Case, feeds: Tensors) -> Criterion:
-        return criterion_for(case, feeds, self._expected_from, self.tolerance).deferring(self.metrics)
+        found = criterion_for(case, feeds, self._expected_from, self.tolerance)
+        return replace(found, bounds=self.bounds).deferring(self.metrics)
 
     def expecting(self, case: Case, feeds: Tensors) -> Callable[[Tensors], Tensors]:
         return expecting(case, feeds, self._expected_from)

@@ -12,6 +12,7 @@ from bisect_trt.backends.protocol import Run
 from bisect_trt.case.case import Case
 from bisect_trt.compare import distance
 from bisect_trt.graph.cut import ancestors, parents, rings, sinks, strictly_downstream
+from bisect_trt.graph.quantizers import can_be_returned
 from bisect_trt.grouping import grouped
 from bisect_trt.judge.judge import Deviation, judge, judge_run
 from bisect_trt.judge.observation import MarkedRun
@@ -55,9 +56,10 @@ def run_marked(case: Case, state: RunState, unmarked: Future[Run]) -> MarkedRun:
                 lambda part: start(part, rest, splits - (len(parts) > 1))(), filter(None, parts), state.jobs
             )
 
-    tensors = set(case.reference.types)
+    returnable = [name for name in case.reference.types if can_be_returned(graph, name)]
+    tensors = set(returnable)
     started: deque[Callable[[], None]] = deque()
-    for group in groups(graph, case.reference.types):
+    for group in groups(graph, returnable):
         started.append(start(group, tensors, _SPLITS))
         # One group is built while the last is judged. More would not fit in memory.
         if len(started) > 1:

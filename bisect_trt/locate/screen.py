@@ -19,6 +19,7 @@ from bisect_trt.judge.tally import Tally
 from bisect_trt.judge.undefined import without_open_results
 from bisect_trt.locate.observe import observe
 from bisect_trt.parallel import in_background
+from bisect_trt.quantization.bounds import with_noise_bounds
 from bisect_trt.state import RunState
 
 # A sample is judged in full once its error is this many times the largest that the judge has accepted. That
@@ -39,6 +40,7 @@ def observe_samples(workload: Workload, state: RunState) -> Observations:
     samples = SampleSet(workload, state.engine.can_type_weakly)
     case = samples.case(0, feeds := samples.feeds(0))
     state.progress.begin("run")
+    samples.workload = workload = with_noise_bounds(workload, case, feeds, state)
     over_range = in_background(partial(_run_over_range, samples, case, state))
     first = observe(0, case, samples, state)
     observations = Observations(samples, Tally(workload, first[0].case, first[0].criterion))

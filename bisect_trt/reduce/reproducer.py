@@ -93,7 +93,7 @@ def make_reproducer(
     graph = case.build.graph
     expected = {
         name: as_type(array, graph.types[name].numpy) if graph.dtype(name) in LOW_TYPES else array
-        for name, array in case.expected.items()
+        for name, array in search.fault.expected(case).items()
     }
     rtol = MARGIN * case.target.format.unit
     emulated = emulated_outputs(case, force_tf32=case.target.may_use_tf32)

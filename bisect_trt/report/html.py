@@ -6,7 +6,7 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from bisect_trt.report import layout
+from bisect_trt.report import layout, quantizers
 from bisect_trt.report.bundle import is_to_file
 from bisect_trt.report.charts import chart_data
 from bisect_trt.report.commands import polygraphy_command, trtexec_checks, trtexec_command
@@ -34,6 +34,7 @@ def render_report(result: Result) -> str:
         commands_of=lambda reproducer: _fact_list(_commands(result, reproducer), links),
         shown_mismatch=shown_mismatch,
         shrinking=_shrinking,
+        quantizers=quantizers,
         settings=_settings(result),
         data=chart_data(result),
     )

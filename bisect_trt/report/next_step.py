@@ -42,6 +42,8 @@ def _with_no_fault(result: Result) -> str:
 def _with_no_engine_bug(result: Result) -> str:
     if not all(map(is_to_file, result.faults)):
         return "Change the model as the cause says. There is no engine bug to report."
+    if not result.cure and result.findings[0].cause == "quantization":
+        return "No cure was verified. Quantize again in a finer format, or with fewer nodes."
     if not result.cure:
         return "No cure was verified. Try a wider type, or --keep-fp32 for nodes near the fault."
     if result.backend == "emulator":

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_trt.report import compiled, layout, outside, wording
+from bisect_trt.report import compiled, layout, outside, quantizers, wording
 from bisect_trt.report.bundle import is_to_file
-from bisect_trt.report.commands import cure_commands
+from bisect_trt.report.commands import cure_commands, modelopt_option
 from bisect_trt.report.folder import finding_folder, has_zip
 from bisect_trt.report.limits import format_used, largest_first
 from bisect_trt.report.next_step import next_step
@@ -50,6 +50,7 @@ def summarize(result: Result, folder: Path | None, room: Room) -> list[Fact]:
         facts += _outputs(result, room)
         facts += _headroom(result, room)
         facts += _harmless(result, folder)
+    facts += (Fact("Quantizers", text) for text in quantizers.ranking(result, room.rows))
     if result.cure:
         facts += _cure(result, result.cure, folder, room)
     facts += [Fact("Note", note) for note in result.notes]
@@ -197,10 +198,11 @@ def _outputs(result: Result, room: Room) -> Iterator[Fact]:
 
 
 def _output_error(result: Result, output: OutputRow) -> str:
+    loss = "quantization" if result.quantizers else "rounding"
     if result.backend == "emulator":
-        return f"{output.name}: rounding predicts a relative error of {number(output.predicted_error, 2)}"
+        return f"{output.name}: {loss} predicts a relative error of {number(output.predicted_error, 2)}"
     error, predicted = number(output.error, 2), number(output.predicted_error, 2)
-    return f"{output.name}: relative error {error}; rounding predicts {predicted}"
+    return f"{output.name}: relative error {error}; {loss} predicts {predicted}"
 
 
 def _headroom(result: Result, room: Room) -> Iterator[Fact]:
@@ -222,7 +224,7 @@ def _headroom(result: Result, room: Room) -> Iterator[Fact]:
 
 
 def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterator[Fact]:
-    changes = []
+    changes = list(quantizers.changes(cure, room.rows))
     if cure.rewritten:
         changes.append(f"write {some(cure.rewritten, room.names)} in another way that means the same")
     if cure.keep_fp32:
@@ -253,7 +255,10 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
     yield from (Fact(label, code=code) for label, code in compiled.cure_lines(result, cure, room.rows))
     yield from (Fact("Cure", text) for text in _metrics(result, cure.scores, room))
     if cure.latencies:
-        yield Fact("Speed", wording.speed(cure.latencies, result.precision))
+        uncured = "before" if result.quantizers else result.precision
+        yield Fact("Speed", wording.speed(cure.latencies, uncured))
+    if (option := modelopt_option(result)) and len(option) <= (room.command or len(option)):
+        yield Fact("ModelOpt", "Or quantize the float model again, with this added:", option)
     commands = {} if result.settings.compilation else cure_commands(result, folder or Path())
     if room.command and sum(map(len, commands.values())) > room.command:
         yield Fact("Cure", f"The report lists the nodes, and the {' and '.join(commands)} commands.")

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
+from bisect_trt.report import quantizers
 from bisect_trt.report.shell import command_line
 from bisect_trt.result import (
     Cause,
@@ -84,7 +85,7 @@ def meaning(result: Result) -> str:
         return f"Rounding in {result.precision} adds up to too much. Any correct engine could do this."
     if result.faults and all(finding.cause == "unsupported" for finding in result.faults):
         return "No engine could be built, because of a known limit of TensorRT."
-    return _MEANINGS[result.verdict].format(precision=result.precision)
+    return quantizers.meaning(result) or _MEANINGS[result.verdict].format(precision=result.precision)
 
 
 def cause(finding: Finding) -> str:

@@ -8,6 +8,7 @@ from itertools import batched, compress
 from bisect_trt.case.case import Case
 from bisect_trt.graph.cut import children, neighbours, parents, rings, sinks
 from bisect_trt.graph.model import Graph, Node
+from bisect_trt.graph.quantizers import with_whole_quantizers
 from bisect_trt.judge.faults import Fault
 from bisect_trt.parallel import in_parallel
 from bisect_trt.reduce.search import Search
@@ -22,7 +23,7 @@ _THINNING = (8, 2)
 
 def with_nodes(case: Case, fault: Fault, names: Collection[str], frontier: bool = False) -> Case | None:
     """With `frontier`, what a dropped node read becomes an output, so it is still stored."""
-    graph, kept = case.graph, {*names, *fault.nodes}
+    graph, kept = case.graph, with_whole_quantizers(case.graph, [*names, *fault.nodes])
     nodes = [graph.node(name) for name in graph.in_order(kept)]
     wanted = {*graph.outputs, *fault.marks}
     outputs = [name for node in nodes for name in node.writes if name in wanted]
