@@ -27,18 +27,7 @@ def assemble(
     observations: Observations, found: Sequence[Finding], cure: Cure | None, state: RunState
 ) -> Result:
     engine, workload = state.engine, observations.samples.workload
-    graph = observations.of(0).case.as_given.graph
-    position = {name: at for at, name in enumerate(graph.at_any_depth)}
-    findings = [_completed(finding, observations, cure) for finding in with_limits(found, graph)]
-    findings.sort(key=lambda finding: (finding.harmless, not finding.verified, position[finding.node]))
-    opaque = workload.opaque
-    if opaque and all(finding.harmless for finding in findings):
-        findings[:0] = with_limits(list(refusals(opaque)), opaque.model.graph)
-    unjudged = (
-        *workload.unobserved,
-        *(opaque.unjudged if opaque else ()),
-        *(opaque.lost_outputs if opaque else ()),
-    )
+    findings = _completed_and_sorted(found, observations, cure)
     verdicts = sorted((each.verdict for each in findings if not each.harmless), key=_GRAVEST_FIRST.index)
     observation = observations.of(findings[0].sample if findings else 0)
     target = observation.case.target
@@ -46,14 +35,16 @@ def assemble(
     outputs = observations.tally.rows(is_faulty=bool(verdicts))
     tensors = tuple(_tensor_rows(observation.views[0]))
     fp32_model = workload.original if target.is_typed else workload.model
-    # With no output to compare, nothing shows that the model is right.
-    is_tested = not engine.fallback and bool(outputs) and not unjudged
     fp32_file = fp32_model.path.absolute() if fp32_model and fp32_model.path else None
-    in_fp32 = _nodes_left_in_fp32(observation)
+    # With no output to compare, nothing shows that the model is right.
+    is_tested = not engine.fallback and bool(outputs) and not workload.unjudged
+    whole, in_fp32 = observation.case.as_given, _nodes_left_in_fp32(observation)
     if cure:
-        patterns = autocast_patterns(cure, graph, in_fp32, fp32_file, target.format.name)
-        shapes = {name: array.shape for name, array in observation.case.as_given.feeds.items()}
-        cure = replace(cure, autocast=patterns, shapes=shapes)
+        cure = replace(
+            with_the_whole_model(cure, workload, observation.case),
+            autocast=autocast_patterns(cure, whole.graph, in_fp32, fp32_file, target.format.name),
+            shapes={name: array.shape for name, array in whole.feeds.items()},
+        )
     state.progress.begin("done")
     result = Result(
         verdict=verdicts[0] if verdicts else "healthy" if is_tested else "untested",
@@ -61,16 +52,16 @@ def assemble(
         precision=_LOW_PRECISIONS.get(target.format, "tf32" if target.settings.tf32 else "fp32"),
         runtime=engine.runtime,
         settings=target.settings,
-        node_count=len(opaque.model.graph.at_any_depth if opaque else position),
+        node_count=len((workload.opaque.model if workload.opaque else whole).graph.at_any_depth),
         findings=tuple(_of_users_sample(finding, observations) for finding in findings),
-        cure=cure and with_the_whole_model(cure, workload, observation.case),
+        cure=cure,
         outputs=outputs,
         tensors=tensors,
         partition=observation.run.partition,
         quantizers=tuple(quantizer_rows(observation.views[0].case, state)),
         left_in_fp32=in_fp32,
         notes=notes,
-        unjudged=tuple(dict.fromkeys(unjudged)),
+        unjudged=workload.unjudged,
         samples=len(workload.samples),
         sample=observation.sample if observations.samples.is_users(observation.sample) else 0,
         fallback=engine.fallback,
@@ -81,6 +72,20 @@ def assemble(
         seconds={step: round(seconds, 3) for step, seconds in state.progress.seconds.items()},
     )
     return _with_names_as_in_file(result)
+
+
+def _completed_and_sorted(
+    found: Sequence[Finding], observations: Observations, cure: Cure | None
+) -> list[Finding]:
+    case, opaque = observations.of(0).case.as_given, observations.samples.workload.opaque
+    position = {name: at for at, name in enumerate(case.graph.at_any_depth)}
+    # The limits are those of TensorRT's ONNX parser, which a torch compiler does not use.
+    found = found if case.target.settings.compilation else with_limits(found, case.graph)
+    findings = [_completed(finding, observations, cure) for finding in found]
+    findings.sort(key=lambda finding: (finding.harmless, not finding.verified, position[finding.node]))
+    if opaque and all(finding.harmless for finding in findings):
+        findings[:0] = with_limits(list(refusals(opaque)), opaque.model.graph)
+    return findings
 
 
 def _with_names_as_in_file(result: Result) -> Result:

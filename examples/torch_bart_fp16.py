@@ -15,13 +15,13 @@ REPORTED_ERROR = 6.18
 module = transformers.AutoModel.from_pretrained(NAME, use_cache=False).eval().half()
 tokens = dict(transformers.AutoTokenizer.from_pretrained(NAME)("Hello, my dog is cute", return_tensors="pt"))
 
-# The module goes to TensorRT through ONNX, so Torch-TensorRT's own converters are not exercised.
+# This goes through ONNX. With backend="torch-tensorrt", Torch-TensorRT itself is tested.
 result = bisect_trt.bisect(module, tokens)
 print(result)
 for row in result.outputs:
     print(f"{row.name}: no element is off by more than {row.max_abs_error:.2g}")
 
-# To judge those, pass what the compiled module returned. Here torch's own result stands in for
+# To judge its result with no GPU, pass what the compiled module returned. Here torch's own result stands in for
 #     torch_tensorrt.compile(module, kwarg_inputs=tokens)(**tokens)
 with torch.no_grad():
     outputs = dict(module(**tokens))

@@ -28,7 +28,7 @@ def verdicts(text):
 def test_conv_relu_is_healthy_until_an_inf_is_planted(printed_by):
     text = printed_by("torch_conv_relu_bf16.py")
     assert verdicts(text) == ["Untested", "Healthy", "Miscompile"]
-    assert "Torch-TensorRT's own converters were not exercised" in text
+    assert "The module went through ONNX" in text
     assert text.endswith("miscompile (inf_or_nan) in module relu\n")
 
 
