@@ -21,7 +21,7 @@ print(result)
 for row in result.outputs:
     print(f"{row.name}: no element is off by more than {row.max_abs_error:.2g}")
 
-# To judge its result with no GPU, pass what the compiled module returned. Here torch's own result stands in for
+# To judge it with no GPU, pass what the compiled module returned. Here torch's own result stands in for
 #     torch_tensorrt.compile(module, kwarg_inputs=tokens)(**tokens)
 with torch.no_grad():
     outputs = dict(module(**tokens))

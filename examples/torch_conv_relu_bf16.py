@@ -25,7 +25,7 @@ image = torch.randn(1, 3, 224, 224).to(torch.bfloat16)
 # This goes through ONNX. With backend="torch-tensorrt", Torch-TensorRT itself is tested.
 print(bisect_trt.bisect(module, (image,)), end="\n\n")
 
-# To judge its result with no GPU, pass what the compiled module returned. Here torch's own result stands in for
+# To judge it with no GPU, pass what the compiled module returned. Here torch's own result stands in for
 #     torch_tensorrt.compile(module, inputs=[image])(image)
 with torch.no_grad():
     output = module(image)
