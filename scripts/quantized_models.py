@@ -80,16 +80,15 @@ def minilm() -> object:
 FAMILIES = {"resnet18": (resnet18, images, "logits"), "minilm": (minilm, sentences, "embedding")}
 
 
-def export(module: object, family: str, path: Path, opset: int = 21) -> None:
+def export(module: object, family: str, path: Path) -> None:
     import torch
 
     _, samples, output = FAMILIES[family]
     feeds = next(samples(0))
     example = tuple(map(torch.from_numpy, feeds.values()))
     names = {"input_names": list(feeds), "output_names": [output]}
-    torch.onnx.export(module, example, path, dynamo=False, opset_version=min(opset, 20), **names)
-    if opset > 20:
-        onnx.save(onnx.version_converter.convert_version(onnx.load(path), opset), path)
+    torch.onnx.export(module, example, path, dynamo=False, opset_version=20, **names)
+    onnx.save(onnx.version_converter.convert_version(onnx.load(path), 21), path)
 
 
 def folder_of(family: str) -> Path:
@@ -147,11 +146,10 @@ def by_modelopt_from_torch(config: str, family: str, source: Path, path: Path) -
     # ModelOpt 0.49 compiles one helper with this, which torch 2.16 no longer has.
     vars(torch.jit).setdefault("script", lambda function: function)
     import modelopt.torch.quantization as mtq
-    from modelopt.torch._deploy.utils.torch_onnx import quantize_weights
+    from modelopt.torch._deploy.utils.torch_onnx import OnnxBytes, get_onnx_bytes_and_metadata
     from modelopt.torch.quantization import tensor_quant
-    from modelopt.torch.quantization.export_onnx import configure_linear_module_onnx_quantizers
 
-    make, samples, _ = FAMILIES[family]
+    make, samples, output = FAMILIES[family]
 
     def calibrate(module: torch.nn.Module) -> None:
         for feeds in samples(0):
@@ -160,9 +158,14 @@ def by_modelopt_from_torch(config: str, family: str, source: Path, path: Path) -
     # Tracing runs a kernel that needs a GPU, though none of its results is written to the file.
     tensor_quant.dynamic_block_quantize_op = lambda values, *_: values.clone()
     module = mtq.quantize(make(), getattr(mtq, config), calibrate)
-    with torch.no_grad(), configure_linear_module_onnx_quantizers(module):
-        export(module, family, path, opset=20)
-    onnx.save(quantize_weights(module, onnx.load(path)), path)
+    example = tuple(map(torch.from_numpy, next(samples(0)).values()))
+    exported, _ = get_onnx_bytes_and_metadata(module, example, "model", dynamo_export=False)
+    model = onnx.load_from_string(OnnxBytes.from_bytes(exported).get_onnx_model_file_bytes())
+    old = model.graph.output[0].name
+    renamed = onnx.helper.make_node("Identity", [old], [output])
+    model.graph.node.append(renamed)
+    model.graph.output[0].name = output
+    onnx.save(model, path)
 
 
 RECIPES: dict[str, Callable[[str, Path, Path], None]] = {

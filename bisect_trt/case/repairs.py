@@ -1,12 +1,13 @@
 """Changes to a model's quantizers: other scales for some, and others taken out."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
-from bisect_trt.case.case import Case
+from bisect_trt.case.case import Case, Reference
 from bisect_trt.case.scales import Scales, constant_values
 from bisect_trt.graph.additions import Additions
 from bisect_trt.graph.arrays import as_type, derived
@@ -60,7 +61,7 @@ class Repairs:
 
     def with_reference(self, case: Case) -> Case:
         changed = self(case)
-        return changed.with_graph(changed.graph) if self else case
+        return replace(changed, reference=_LateReference(changed)) if self else case
 
     def of_graph(self, graph: Graph) -> Graph:
         if not self:
@@ -85,6 +86,20 @@ class Repairs:
 
 
 NO_REPAIRS = Repairs()
+
+
+class _LateReference(Reference):
+    """Computed when it is first read, since most repaired models are only run."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+
+    @cached_property
+    def _computed(self) -> Reference:
+        return Reference(self._case.graph, self._case.feeds)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._computed, name)
 
 
 def all_removed(graph: Graph) -> Repairs:

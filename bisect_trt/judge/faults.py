@@ -11,6 +11,7 @@ from bisect_trt.case.choices import flips
 from bisect_trt.case.emulated import emulated_outputs
 from bisect_trt.compare import allowance, distance, magnitudes, outside
 from bisect_trt.graph.arrays import rounded
+from bisect_trt.graph.model import Graph
 from bisect_trt.judge.judge import Deviation, judge
 from bisect_trt.messages import normalized
 from bisect_trt.result import Cause
@@ -87,10 +88,15 @@ class NoResult(Fault):
     def evidence(self, case: Case, run: Run) -> Evidence | None:
         if not run.failure or run.failure.verdict != self.failure.verdict:
             return None
-        graph = case.build.graph
-        names = (*self.names, *graph.position, *graph.producer, *graph.inputs, *graph.constants)
+        names = self.names | names_in(case.build.graph)
         wanted, got = (signature(failure, names) for failure in (self.failure, run.failure))
         return Evidence(run) if wanted[0] in got and set(got) <= set(wanted) else None
+
+
+def names_in(graph: Graph) -> frozenset[str]:
+    """Of all nodes and tensors, those in bodies too."""
+    written = (name for node in graph.at_any_depth.values() for name in node.writes)
+    return frozenset((*graph.at_any_depth, *written, *graph.inputs, *graph.constants))
 
 
 def signature(failure: Failure, names: Iterable[str]) -> list[str]:

@@ -15,7 +15,7 @@ from bisect_trt.graph.model import Node
 from bisect_trt.graph.ops import RESHAPES
 from bisect_trt.graph.retype import mixed_types
 from bisect_trt.grouping import grouped
-from bisect_trt.judge.faults import Fault, LostPrecision, NoResult, WrongTensor
+from bisect_trt.judge.faults import Fault, LostPrecision, NoResult, WrongTensor, names_in
 from bisect_trt.judge.judge import Deviation
 from bisect_trt.judge.observation import Observation
 from bisect_trt.messages import without_names
@@ -132,8 +132,7 @@ def _marks(faults: Sequence[Fault]) -> list[str]:
 
 
 def failed(case: Case, failure: Failure) -> Suspect:
-    graph, built = case.graph, case.build.graph
-    names = frozenset((*built.position, *built.producer, *built.inputs, *built.constants))
+    graph, names = case.graph, names_in(case.build.graph)
     named = [name for name in graph.position if without_names(failure.message, [name], "") != failure.message]
     node = graph.node(named[0]) if named else likeliest(case, graph.nodes)
     explanation = next(

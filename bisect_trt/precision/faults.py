@@ -83,10 +83,7 @@ def _losses(search: Fp32Search) -> list[Loss]:
     """Damage is never without a cause. Where no node amplifies the error, it has built up."""
     case, own_errors, amplifiers = search.case, search.own_errors, search.amplifiers
     # Before `nearby`, which may be stopped and still has an answer.
-    graph, leaps_left, needed = case.graph, search.leaps_left, search.nearby
-    # A node of a loop is needed from its first iteration on.
-    already = set(case.kept)
-    needed = tuple(name for name in case.keeping(needed).kept if name not in already)
+    graph, leaps_left, needed = case.graph, search.leaps_left, _with_all_copies(case, search.nearby)
     clusters = [(nodes, with_followers(case, nodes)) for nodes in connected(graph, needed)]
     clusters = [(nodes, reach) for nodes, reach in clusters if not amplifiers.isdisjoint(reach)]
     named = {name for _, reach in clusters for name in reach}
@@ -97,7 +94,7 @@ def _losses(search: Fp32Search) -> list[Loss]:
     if not (search.is_cured_nearby or leaps_left):
         # Only the cure can tell which of these nodes matter.
         with suppress(Stopped):
-            if cure := search.cure:
+            if cure := _with_all_copies(case, search.cure):
                 needed, losses = cure, [loss for loss in losses if loss.source in cure]
     losses.sort(key=lambda loss: graph.position[loss.source])
     if losses:
@@ -105,6 +102,12 @@ def _losses(search: Fp32Search) -> list[Loss]:
     return [
         built_up(case, search.most_needed(needed) if needed else search.seeds or case.node_names, own_errors)
     ]
+
+
+def _with_all_copies(case: Case, nodes: tuple[str, ...]) -> tuple[str, ...]:
+    """A node of a loop is needed from its first iteration on."""
+    already = set(case.kept)
+    return tuple(name for name in case.keeping(nodes).kept if name not in already)
 
 
 def _harmful(losses: list[Loss], search: Fp32Search) -> list[Loss]:

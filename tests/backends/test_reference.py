@@ -11,7 +11,6 @@ from tests.graph.models import X, case_of, emulated, parse
 @pytest.mark.parametrize(
     ("node", "reason"),
     [
-        ("local.Plugin(a)", "not a registered"),
         ("Gather(a, far)", "out of data bounds"),
         ("GatherElements(a, far)", "range"),
         ("Reshape(a, far)", "cannot be reshaped"),

@@ -173,5 +173,7 @@ def test_a_node_inside_a_body_is_raised_alone(kind):
     typed = load_model(low := cast_model(parse(BODIES[kind]), {"x": X}, "fp16")).fitted({"x": X})
     raised = to_model(with_boundary_casts(raise_nodes(typed, {"INNER"})))
     before, after = operand_types(low), operand_types(raised)
-    assert [name for name in before if after[name] != before[name]] == ["INNER"]
+    # A holder passes in fp32 the state that the node writes.
+    holders = {name for name, node in typed.at_any_depth.items() if node.bodies}
+    assert {name for name in before if after[name] != before[name]} - holders == {"INNER"}
     assert set(after["INNER"]) == {FLOAT}
