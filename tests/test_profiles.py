@@ -76,6 +76,7 @@ def test_a_fault_that_needs_a_dynamic_batch_is_found_reduced_with_it_and_cured_b
     (finding,) = result.findings
     assert (result.verdict, finding.nodes, finding.verified) == ("miscompile", ("b/BiasAdd",), True)
     assert result.settings.profile == (ShapeRange("x", (1, 6), (4, 6), (8, 6)),)
+    assert finding.shapes == ({} if given else {"x": (3, 6)})
     (narrowed,) = finding.reproducer.profile
     assert is_dynamic(finding.model) and 0 < narrowed.max[0] - narrowed.min[0] < 7
     assert result.cure.profile == () and "Pin the dynamic axes" in str(result)

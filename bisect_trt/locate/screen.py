@@ -187,7 +187,8 @@ class _Screen:
         if wrong:
             size = max(sizes.get(name, 0) for name in wrong)
             trouble = self._troubles.setdefault(frozenset(wrong), _Trouble(index, index, size))
-            if size > trouble.size:
+            # Of the resized ones, the first has the user's own shapes.
+            if size > trouble.size and self._observations.samples.is_users(index):
                 trouble.worst, trouble.size = index, size
 
 
