@@ -72,7 +72,7 @@ def main(names: list[str]) -> None:
             print()
             continue
         start = time.monotonic()
-        result = bisect_trt.bisect(path, samples, reference=reference, backend="emulator")
+        result = bisect_trt.bisect(path, samples, reference=reference, backend="emulator", progress=False)
         print(f"{result.verdict}, error {result.outputs[0].error:.3f}, {time.monotonic() - start:.0f} s")
         for finding in result.findings:
             print(f"  {finding.node} and {len(finding.repeats)} more: {finding.explanation}")

@@ -23,9 +23,7 @@ def with_float_weights(graph: Graph, source: Graph) -> Graph:
         return graph
     # Some quantizers also move a factor from one tensor to another, and leave the names as they were.
     originals = {
-        name: array
-        for name, array in graph.originals.items()
-        if np.allclose(stored(array, graph.constants[name].dtype), graph.constants[name], 0.01, 1e-6)
+        name: array for name, array in graph.originals.items() if _is_cast_from(graph.constants[name], array)
     }
     floats = (name for name in source.constants if source.dtype(name) in FLOAT_TYPES)
     by_size = grouped(floats, lambda name: source.constants[name].size)
@@ -58,6 +56,10 @@ def with_float_weights(graph: Graph, source: Graph) -> Graph:
 def stray_factor(scales: Scales, codes: Array, floats: Array) -> float:
     """How many times too large the codes come back, as when a scale was changed after they were made."""
     return _factor(_sampled(scales, codes.shape), _sample(codes), _sample(floats))
+
+
+def _is_cast_from(constant: Array, floats: Array) -> bool:
+    return np.allclose(stored(_sample(floats), constant.dtype).astype("f"), _sample(constant), 0.01, 1e-6)
 
 
 def _views(array: Array) -> list[Array]:

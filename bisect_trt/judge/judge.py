@@ -25,7 +25,7 @@ from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import IS_QUANTIZED, widen
 from bisect_trt.graph.cut import ancestors, downstream, strictly_downstream
 from bisect_trt.graph.formats import format_of
-from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes
+from bisect_trt.graph.model import FLOAT, FLOAT_TYPES, LOW_TYPES, Graph, Node, all_nodes
 from bisect_trt.graph.ops import QUANTIZES, RESHAPES, is_step, random_tensors, shape_operands
 from bisect_trt.judge.allowance import Allowance, CodeAllowance, IndexAllowance
 from bisect_trt.judge.noise import exact_tensors, perturbed
@@ -98,6 +98,11 @@ def _unconstrained(case: Case) -> Case:
     return case if loosest == target else replace(case, target=loosest)
 
 
+def _is_narrowed(case: Case, name: str) -> bool:
+    """Whether the tensor is returned in a coarser type than later nodes read it in."""
+    return case.typed.dtype(name) == FLOAT and case.build.graph.dtype(name) in LOW_TYPES
+
+
 def _with_all_values(case: Case) -> Case:
     """Without the values that its reference has let go of, a mask would get noise like any other tensor."""
     graph, reference = case.graph, case.reference
@@ -113,7 +118,7 @@ class _Judge:
         self._given = {
             name: array
             for name, array in returned.items()
-            if name in case.graph.producer and case.may_hold(name, array)
+            if name in case.graph.producer and case.may_hold(name, array) and not _is_narrowed(case, name)
         }
         self._suspects: dict[str, Allowance] = {}
         self._found: dict[str, Deviation] = {}
@@ -190,7 +195,10 @@ class _Judge:
             self._accept(name, actual)
 
     def _allowance(self, name: str, expected: Array) -> Allowance:
-        case, held = self._case, format_of(self._graph.dtype(name))
+        case = self._case
+        # An output that is kept in fp32 is still returned in the type that the model declares.
+        formats = (format_of(graph.dtype(name)) for graph in (self._graph, case.build.graph))
+        held = max(formats, key=lambda each: each.unit)
         if not is_float(expected.dtype):
             if case.graph.producer[name].op in QUANTIZES:
                 return CodeAllowance(expected, held)

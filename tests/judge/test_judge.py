@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 
 import bisect_trt
@@ -485,3 +486,13 @@ def test_an_activation_computed_in_fp16_steps_is_healthy_where_its_results_are_t
     assert_healthy_though_off(judged(graph, Kernel("y", IN_STEPS[op]), "fp16"))
     too_large = Kernel("y", lambda x: IN_STEPS[op](x) * 1.1)
     assert blame(judged(graph, too_large, "fp16")) == [("miscompile", "wrong_values", "y")]
+
+
+def test_outputs_that_are_kept_in_fp32_may_be_rounded_as_they_are_returned():
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 20]> g (float16[64] x) => (float16[64] a, float16[64] y)
+        { a = Exp(x)  y = Log(a) }"""
+    )
+    feeds = {"x": np.linspace(-0.1, 0.1, 64).astype(np.float16)}
+    result = bisect_trt.bisect(model, feeds, backend=Emulator(), jobs=1, keep_fp32=["Exp", "Log"])
+    assert result.verdict == "healthy"
