@@ -8,6 +8,7 @@ import logging
 import operator
 import os
 import re
+import threading
 import time
 import traceback
 from collections import Counter
@@ -73,6 +74,9 @@ class CompileRunner:
         # Now, so that they do not count towards the first job's time.
         for module in "torch._dynamo", "bisect_trt.graph.keywords":
             import_module(module)
+        # torch makes progress bars. Their own lock is a semaphore, which a worker that is killed would leak.
+        with suppress(ImportError):
+            import_module("tqdm").tqdm.set_lock(threading.RLock())
         self._names, self._errors = {"torch": torch, "operator": operator}, _Errors()
         self._built: dict[str, tuple[Graph, Any]] = {}
         libraries = (f"torch {torch.__version__}",)
@@ -210,7 +214,7 @@ def _loaded(package: str) -> Any:
 
 def _inputs(job: Job, graph: Graph, feeds: Tensors) -> tuple[Any, ...]:
     """Copies, which the compiled module may write to."""
-    from bisect_trt.graph.tracing import as_tensor
+    from bisect_trt.graph.examples import as_tensor
 
     assert job.settings.compilation
     return tuple(

@@ -93,7 +93,7 @@ def module_source(graph: Graph, name: str, device: str) -> str:
             "    def __init__(self, weights):",
             "        super().__init__()",
             "        for name, value in weights.items():",
-            "            self.register_buffer(name, value)",
+            "            self.register_parameter(name, torch.nn.Parameter(value, requires_grad=False))",
             "",
             f"    def forward({', '.join(['self', *(names[each] for each in graph.inputs)])}):",
             *(f"        {line}" for line in lines),

@@ -1,14 +1,12 @@
 """Exports a torch module, or opens an exported program, and reads its samples of inputs."""
 
 import copy
-import dataclasses
-import inspect
 import io
 import logging
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -21,12 +19,18 @@ import numpy as np
 
 from bisect_trt.errors import BisectError, InputError, MachineError
 from bisect_trt.graph.aten import module_source, weights_of
+from bisect_trt.graph.examples import (
+    Arguments,
+    as_tensor,
+    examples_for,
+    named_tensors,
+    tensors_in,
+    tensors_like,
+)
 from bisect_trt.graph.model import Graph
-from bisect_trt.tensors.feeds import load_feeds, load_observed
+from bisect_trt.tensors.feeds import load_feeds
 from bisect_trt.tensors.made_up import make_up_feeds
-from bisect_trt.tensors.spec import Array, InputSpec, Tensors
-
-type Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from bisect_trt.tensors.spec import InputSpec, Tensors
 
 
 @dataclass(frozen=True)
@@ -104,16 +108,6 @@ def numpy_type(dtype: Any) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def as_tensor(array: Array) -> Any:
-    """It shares the array's memory where it can."""
-    import torch
-
-    array = np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"])
-    if array.dtype.isbuiltin != 2:
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-
-
 def as_module(graph: Graph, device: str) -> Any:
     """The very module that a reproducer's script defines."""
     import torch
@@ -133,17 +127,19 @@ def _of_program(name: str, program: Any, inputs: Any, shapes: Mapping[str, Seque
     names = tuple(spec.name for spec in specs)
     given = program.example_inputs if inputs is None and not shapes else inputs
     if given is None:
-        return Traced(name, program, names, _output_names(program), [make_up_feeds(specs, shapes)], True)
-    if len(leaves := _tensors_in(given)) == len(names) and not isinstance(given, list | Mapping):
+        return Traced(
+            name, program, names, _output_names(name, program), [make_up_feeds(specs, shapes)], True
+        )
+    if len(leaves := tensors_in(given)) == len(names) and not isinstance(given, list | Mapping):
         given = dict(zip(names, leaves, strict=True))
-    return Traced(name, program, names, _output_names(program), load_feeds(given, specs, shapes=shapes))
+    return Traced(name, program, names, _output_names(name, program), load_feeds(given, specs, shapes=shapes))
 
 
 def _of_module(module: Any, inputs: Any, float_type: str | None) -> Traced:
     import torch
     from torch.utils._pytree import tree_map_only
 
-    name, examples = type(module).__name__, _examples(module, inputs)
+    name, examples = type(module).__name__, examples_for(module, inputs)
     if (first := next(examples, None)) is None:
         raise InputError("The source of inputs gave no samples; a generator can be read only once.")
     if float_type:
@@ -158,7 +154,7 @@ def _of_module(module: Any, inputs: Any, float_type: str | None) -> Traced:
     program = _export(module, first)
     specs = input_specs(program)
     names = tuple(spec.name for spec in specs)
-    flat = (dict(zip(names, _like(first, each), strict=True)) for each in chain([first], examples))
+    flat = (dict(zip(names, tensors_like(first, each), strict=True)) for each in chain([first], examples))
     samples = load_feeds(flat, [replace(spec, shape=(None,) * len(spec.shape or ())) for spec in specs])
     shapes = [[array.shape for array in sample.values()] for sample in samples]
     if any(each != shapes[0] for each in shapes):
@@ -167,66 +163,11 @@ def _of_module(module: Any, inputs: Any, float_type: str | None) -> Traced:
         arrays = iter(largest.values())
         example = tree_map_only(torch.Tensor, lambda each: as_tensor(next(arrays)).to(each.device), first)
         open_axes = torch.export.ShapesCollection()
-        for tensor, seen in zip(_tensors_in(example), zip(*shapes, strict=True), strict=True):
+        for tensor, seen in zip(tensors_in(example), zip(*shapes, strict=True), strict=True):
             varying = (axis for axis, lengths in enumerate(zip(*seen, strict=True)) if len({*lengths}) > 1)
             open_axes[tensor] = dict.fromkeys(varying, torch.export.Dim.DYNAMIC)
         program = _export(module, example, open_axes)
-    return Traced(name, program, names, _output_names(program), samples)
-
-
-def _examples(module: Any, inputs: Any) -> Iterator[Arguments]:
-    import torch
-
-    if isinstance(inputs, str | os.PathLike):
-        device = next(chain(module.parameters(), module.buffers()), torch.empty(0)).device
-        for saved in load_observed(inputs):
-            yield (), {key: as_tensor(array).to(device) for key, array in saved.items()}
-        return
-    is_iterable = isinstance(inputs, Iterable | torch.utils.data.Dataset)
-    is_one = isinstance(inputs, torch.Tensor | np.ndarray | tuple | Mapping) or not is_iterable
-    if isinstance(inputs, list):
-        are_samples = all(isinstance(each, tuple | Mapping) and _fits(module, each) for each in inputs)
-        is_one = not inputs or (_fits(module, inputs) and not are_samples)
-    yield from map(_as_arguments, [inputs] if is_one else inputs)
-
-
-def _fits(module: Any, example: Any) -> bool:
-    args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})
-    with suppress(TypeError):
-        return bool(inspect.signature(module.forward).bind(*args, **kwargs))
-    return False
-
-
-def _as_arguments(example: Any) -> Arguments:
-    if not _named_tensors(example):
-        raise InputError(
-            "A module needs example inputs that hold a torch tensor: one tensor, "
-            "a tuple of positional arguments or a dict of keyword arguments."
-        )
-    if isinstance(example, Mapping):
-        return (), dict(example)
-    return (tuple(example), {}) if isinstance(example, tuple | list) else ((example,), {})
-
-
-def _tensors_in(value: Any) -> list[Any]:
-    import torch
-    from torch.utils._pytree import tree_leaves
-
-    return [leaf for leaf in tree_leaves(value) if torch.is_tensor(leaf)]
-
-
-def _like(first: Arguments, other: Arguments) -> list[Any]:
-    """Copies of the other sample's tensors, in the order of the first's."""
-    import torch
-    from torch.utils._pytree import tree_flatten_with_path
-
-    def form(leaves: Mapping[Any, Any]) -> dict[Any, Any]:
-        return {path: torch.Tensor if torch.is_tensor(leaf) else leaf for path, leaf in leaves.items()}
-
-    wanted, given = (dict(tree_flatten_with_path(each)[0]) for each in (first, other))
-    if form(wanted) != form(given):
-        raise InputError("The samples of a module may differ only in their tensors, not in other arguments.")
-    return [given[path].detach().clone() for path, leaf in wanted.items() if torch.is_tensor(leaf)]
+    return Traced(name, program, names, _output_names(name, program), samples)
 
 
 def _export(module: Any, example: Arguments, open_axes: Any = None) -> Any:
@@ -244,17 +185,17 @@ def _export(module: Any, example: Arguments, open_axes: Any = None) -> Any:
             return torch.export.export(module, *example, dynamic_shapes=open_axes, strict=False)
 
 
-def _output_names(program: Any) -> tuple[str, ...]:
+def _output_names(title: str, program: Any) -> tuple[str, ...]:
     import torch
     from torch.utils._pytree import tree_unflatten
 
     specs = (spec for spec in program.graph_signature.output_specs if spec.kind.name == "USER_OUTPUT")
     leaves = [torch.empty(0) if type(spec.arg).__name__ == "TensorArgument" else None for spec in specs]
-    named = _named_tensors(tree_unflatten(leaves, program.call_spec.out_spec))
+    named = named_tensors(tree_unflatten(leaves, program.call_spec.out_spec))
     by_id = {id(tensor): name for name, tensor in named.items()}
     names = [by_id.get(id(leaf), f"output_{at}") for at, leaf in enumerate(leaves) if leaf is not None]
     if not names:
-        raise InputError("Could not export the module: it returns no tensor.")
+        raise InputError(f"Could not export {title}: it returns no tensor.")
     # On a clash the exporter would rename the input, which the caller knows by name.
     return tuple(f"{name}_output" if name in program.graph_signature.user_inputs else name for name in names)
 
@@ -265,7 +206,7 @@ def _set_up_for_export(module: Any) -> Iterator[None]:
     # Flags are set directly: an overridden eval() may change weights, and an exported module's raises.
     in_training = [part for part in module.modules() if part.training]
     # A hook, because a wrapper module would put its own name in every path.
-    hook = module.register_forward_hook(lambda _module, _args, result: _named_tensors(result))
+    hook = module.register_forward_hook(lambda _module, _args, result: named_tensors(result))
     try:
         for part in in_training:
             part.training = False
@@ -274,26 +215,6 @@ def _set_up_for_export(module: Any) -> Iterator[None]:
         hook.remove()
         for part in in_training:
             part.training = True
-
-
-def _named_tensors(value: Any, name: str = "") -> dict[str, Any]:
-    """The tensors in nested containers, named by their place. Other things, such as a cache, are left out."""
-    import torch
-
-    if torch.is_tensor(value):
-        return {name or "output": value}
-    if isinstance(value, Mapping):
-        fields = dict(value)
-    elif dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, tuple | list):
-        name, fields = name or "output", dict(enumerate(value))
-    else:
-        return {}
-    tensors = {}
-    for key, item in fields.items():
-        tensors.update(_named_tensors(item, f"{name}_{key}" if name else str(key)))
-    return tensors
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import base64
 import platform
+import re
 import textwrap
 import zlib
 
@@ -66,6 +67,8 @@ def _script(result: Result, finding: Finding, reproducer: Reproducer) -> str:
     # Without its index, since upstream may have only one GPU.
     device = compilation.device.partition(":")[0]
     module = module_source(graph, "Repro", device)
+    # A script can import neither a lambda nor what another script defined.
+    is_nameless = reproducer.anonymized or re.search("^__main__:|<", compilation.function)
     error, _, reason = (reproducer.message or "").partition(": ")
     return render_text(
         "torch_repro.py",
@@ -76,8 +79,7 @@ def _script(result: Result, finding: Finding, reproducer: Reproducer) -> str:
         expected=expected,
         is_packed=any("unpack(" in text for text in (*weights.values(), *inputs, *(e[0] for e in expected))),
         device=device,
-        function=compilation.function
-        and ("MODULE:FUNCTION" if reproducer.anonymized else compilation.function),
+        function=compilation.function and ("MODULE:FUNCTION" if is_nameless else compilation.function),
         arguments=arguments and f", {arguments}",
         picks_types=bool(result.settings.weak_precision),
         executions=_EXECUTIONS if finding.intermittent else 1,

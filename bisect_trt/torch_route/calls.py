@@ -16,8 +16,8 @@ from bisect_trt.backends.reference import ReferenceFailure
 from bisect_trt.errors import InputError
 from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.aten import NUMBER, expression, operator_of
+from bisect_trt.graph.examples import as_tensor
 from bisect_trt.graph.model import Graph
-from bisect_trt.graph.tracing import as_tensor
 from bisect_trt.tensors.arrays import typed_array
 from bisect_trt.tensors.spec import Array, Tensors
 

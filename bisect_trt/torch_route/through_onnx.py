@@ -6,7 +6,8 @@ from bisect_trt.backends.choose import start_workers
 from bisect_trt.case.prepare import prepare
 from bisect_trt.errors import BisectError
 from bisect_trt.graph.convert import to_graph
-from bisect_trt.graph.tracing import as_module, as_tensor
+from bisect_trt.graph.examples import as_tensor
+from bisect_trt.graph.tracing import as_module
 from bisect_trt.graph.weights import WeightReader
 from bisect_trt.judge.judge import judge_run
 from bisect_trt.options import Options

@@ -237,6 +237,15 @@ def test_a_list_holds_samples_unless_it_fits_the_arguments(torch, module_of):
     assert len(tracing.trace(module_of(lambda self, x, y: x - y), tensors).samples) == 1
 
 
+def test_labels_are_ignored_in_samples_and_files(torch, module_of, tmp_path):
+    module = module_of(lambda self, x, mask=None: -x)
+    np.savez(tmp_path / "0.npz", x=np.ones(2, np.float32), label=3)
+    for inputs in tmp_path, [{"x": torch.ones(2), "label": 3}]:
+        assert [list(sample) for sample in tracing.trace(module, inputs).samples] == [["x"]]
+    with pytest.raises(InputError, match="masks"):
+        tracing.trace(module, iter([{"x": torch.ones(2), "masks": torch.ones(2)}]))
+
+
 def test_samples_may_differ_only_in_their_tensors(torch, module_of):
     with pytest.raises(InputError, match="only in their tensors"):
         tracing.trace(module_of(lambda self, x, n: x * n), [(torch.ones(2), 2), (torch.ones(2), 3)])

@@ -13,8 +13,9 @@ from bisect_trt.backends.protocol import Run
 from bisect_trt.case.prepare import prepare
 from bisect_trt.errors import InputError
 from bisect_trt.graph.convert import to_graph
+from bisect_trt.graph.examples import as_tensor
 from bisect_trt.graph.export import to_model
-from bisect_trt.graph.tracing import as_module, as_tensor, trace
+from bisect_trt.graph.tracing import as_module, trace
 from bisect_trt.graph.weights import WeightReader
 from bisect_trt.judge.judge import judge_run
 from bisect_trt.options import Options
