@@ -108,7 +108,7 @@ def _profile_notes(observations: Observations) -> Iterator[str]:
         yield "The profile was built, but values were compared only with its axes pinned."
     elif samples.profile and not samples.workload.profile:
         yield (
-            f"Two engines were tested: one pinned to the inputs' shapes, and one for "
+            f"Two engines were built: one pinned to the inputs' shapes, and one for "
             f"{ranges(samples.profile)}. To test your own range, pass --min-shapes, --opt-shapes "
             "and --max-shapes."
         )

@@ -72,8 +72,7 @@ def hidden_behind(findings: Sequence[Finding], observations: Observations, state
     """One fault hides another that spoils the same outputs, so judge the model without those known."""
     engine, observation = state.engine, observations.of(findings[0].sample)
     faults = [finding for finding in findings if finding.verdict != "precision"]
-    # With no GPU, TensorRT for RTX can still refuse to build the rest.
-    can_fail = engine.can.miscompile or engine.runtime.is_tensorrt
+    can_fail = engine.can.miscompile or (engine.can.refuse and bool(faults))
     can_tell = engine.can.build and can_fail and all(finding.reproducer for finding in faults)
     if not can_tell or len(findings) >= _MOST_REDUCED or all(finding.harmless for finding in findings):
         return []

@@ -46,6 +46,8 @@ class Capabilities:
     build: bool
     # The emulator's results are the judge's own, so they are never wrong and never vary.
     miscompile: bool
+    # It may refuse a model that is valid, as TensorRT's builder does even with no GPU.
+    refuse: bool
     # It lists its fused layers, and returns debug tensors.
     inspect: bool
     # It executes each engine many times by itself, to show a race.
@@ -130,6 +132,7 @@ class Engine:
         return Capabilities(
             build=runtime is not _OBSERVED,
             miscompile=runtime is not _EMULATOR,
+            refuse=runtime is not _EMULATOR or self._builder is not None,
             inspect=runtime.is_tensorrt,
             repeat=runtime.is_tensorrt,
         )
@@ -190,6 +193,8 @@ class Engine:
 
     def running_many(self, build: Build) -> Callable[[Sequence[Tensors]], list[Run]]:
         """Builds once, and gives a run for each set of inputs. Those after one that fails may be left out."""
+        if refusal := build.settings.profile and self.refusal(build):
+            return lambda _: [refusal]
         if self._running is _EMULATOR:
             self._progress.count_probe()
             return partial(run_each_emulated, emulating(build.graph, build.settings.tf32))

@@ -66,7 +66,7 @@ def _run_over_range(samples: SampleSet, first: Case, state: RunState) -> list[Sa
     engine = state.engine
     if not engine.can.build:
         return []
-    indices = samples.add_range(first, may_choose=engine.can.miscompile)
+    indices = samples.add_range(first, may_choose=engine.can.refuse)
     return list(samples.runs(indices, lambda case: case, on_engine(engine)))
 
 

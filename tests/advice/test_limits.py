@@ -86,11 +86,12 @@ def test_a_model_that_follows_the_advice_builds():
 
 
 @needs_rtx
-def test_branches_that_do_not_fit_the_profile_are_a_limit_at_the_if():
-    shapes = {"min_shapes": "x0:1x16x16", "opt_shapes": "x0:1x16x16", "max_shapes": "x0:4x16x16"}
+@pytest.mark.parametrize("shapes", [{}, {"opt_shapes": "x0:1x16x16", "max_shapes": "x0:4x16x16"}], ids=str)
+def test_branches_that_do_not_fit_the_profile_are_a_limit_at_the_if(shapes):
     result = bisect(*deployed("if_rank_build")[:2], **shapes, **QUIET)
     assert found(result) == [("n11", "unsupported", ())]
     assert "both branches" in result.findings[0].explanation
+    assert result.findings[0].verified and len(result.findings[0].nodes) <= 5 and result.cure.profile == ()
 
 
 @needs_rtx
