@@ -30,9 +30,9 @@ _LIKE = {
     "Sub": "rsub sub",
     "Mul": "mul square",
     # These add up many terms.
-    "Gemm": "linear",
-    "MatMul": "addmm baddbmm bmm dot matmul mm mv tensordot",
-    "Einsum": "einsum",
+    "Gemm": "addmm linear",
+    "MatMul": "bmm dot matmul mm mv tensordot",
+    "Einsum": "addbmm baddbmm einsum",
     "Conv": "conv1d conv2d conv3d convolution deform_conv2d",
     "ConvTranspose": "conv_transpose1d conv_transpose2d conv_transpose3d",
     "Attention": """scaled_dot_product_attention _scaled_dot_product_cudnn_attention
@@ -65,8 +65,8 @@ _LIKE = {
     "Shrink": "hardshrink threshold",
     "ArgMax": "argmax argmin",
     "TopK": "argsort sort topk",
-    "RandomUniformLike": """bernoulli exponential multinomial normal normal_functional rand rand_like randint
-        randint_like randn randn_like randperm uniform""",
+    "RandomUniformLike": """bernoulli cauchy exponential geometric log_normal multinomial normal
+        normal_functional poisson rand rand_like randint randint_like randn randn_like randperm uniform""",
 }
 _KINDS = {name: kind for kind, names in _LIKE.items() for name in names.split()}
 
@@ -95,6 +95,6 @@ def kind_of(name: str, arguments: Mapping[str, Any], gives_indices: bool) -> tup
         return kind, {"group": arguments.get("groups", 1)}
     if kind in ("Gather", "GatherElements"):
         return kind, {"axis": axis or 0}
-    if kind == "Einsum":
+    if name == "einsum":
         return kind, {"equation": arguments["equation"]}
-    return kind, {"transB": 1} if kind == "Gemm" else {}
+    return kind, {"transB": 1} if name == "linear" else {}

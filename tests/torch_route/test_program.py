@@ -19,6 +19,7 @@ from bisect_trt.graph.tracing import as_module, trace
 from bisect_trt.graph.weights import WeightReader
 from bisect_trt.judge.judge import judge_run
 from bisect_trt.options import Options
+from bisect_trt.reduce.passes.axes import same_axes
 from bisect_trt.tensors.arrays import typed_array
 from bisect_trt.torch_route.workload import TorchModel
 
@@ -74,6 +75,7 @@ FORWARDS = {
         functional.scaled_dot_product_attention(x, x, x, is_causal=True),
         (x @ x.mT).masked_fill(torch.ones(4, 4).tril() == 0, -torch.inf).softmax(-1),
         torch.addmm(x[0, :, :4], x[0], x[1].T, alpha=0.3),
+        torch.baddbmm(x[..., :4], x, x.mT),
         torch.einsum("abc,adc->bd", x, x),
     ),
     "numbers": lambda self, x: (x * 1e-3 + 2, 2**x, torch.where(x > 0, 1.5, x), torch.arange(6) / 4 + x),
@@ -103,6 +105,7 @@ def test_a_graph_means_what_its_module_does(name):
         rebuilt = as_module(sent, "cpu")(as_tensor(traced.samples[0]["x"]))
         torch.testing.assert_close(list(rebuilt), eager, atol=0.02, rtol=0.01)
 
+    assert same_axes(case.graph)
     first = case.graph.outputs[0]
     assert judge_run(case, Run(run.outputs | {first: np.flip(run.outputs[first]) + 1}))[1]
 
