@@ -13,7 +13,7 @@ from bisect_trt.judge.observation import Observation, Observations
 from bisect_trt.locate.layers import layer_of
 from bisect_trt.notes import all_notes
 from bisect_trt.opaque.report import refusals, with_the_whole_model
-from bisect_trt.quantization.losses import quantizer_rows
+from bisect_trt.quantization.losses import quantizer_rows, rows_against_float
 from bisect_trt.result import Cure, Finding, Result, TensorRow, Verdict
 from bisect_trt.settings import Precision
 from bisect_trt.state import RunState
@@ -136,7 +136,7 @@ def _of_users_sample(finding: Finding, observations: Observations) -> Finding:
 
 def _tensor_rows(observation: Observation) -> Iterator[TensorRow]:
     marked = observation.marked
-    for name, row in observation.emulated.rows.items():
+    for name, row in rows_against_float(observation).items():
         if not is_glue(name):
             row = replace(row, node=users_node(row.node))
             yield replace(row, engine_error=marked.errors.get(name), replay_excess=marked.excess.get(name))

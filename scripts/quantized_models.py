@@ -159,7 +159,9 @@ def by_modelopt_from_torch(config: str, family: str, source: Path, path: Path) -
     tensor_quant.dynamic_block_quantize_op = lambda values, *_: values.clone()
     module = mtq.quantize(make(), getattr(mtq, config), calibrate)
     example = tuple(map(torch.from_numpy, next(samples(0)).values()))
-    exported, _ = get_onnx_bytes_and_metadata(module, example, "model", dynamo_export=False)
+    exported, _ = get_onnx_bytes_and_metadata(
+        module, example, "model", dynamo_export=False, weights_dtype="fp16"
+    )
     model = onnx.load_from_string(OnnxBytes.from_bytes(exported).get_onnx_model_file_bytes())
     old = model.graph.output[0].name
     renamed = onnx.helper.make_node("Identity", [old], [output])

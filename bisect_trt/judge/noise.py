@@ -42,7 +42,7 @@ _MOST_NOISE = 48
 _PARTIAL_SUM_SHARE = 1 / 4
 # Engines compute these in steps, one of which rounds a value near 1, as in Gelu's 1 + erf. However small the
 # result is, its error is that of 1, and for the gated ones that times the operand.
-_OFFSET = frozenset({"Celu", "Elu", "LogSoftmax", "Selu", "Sigmoid", "Softplus"})
+_OFFSET = frozenset({"Celu", "Elu", "LogSoftmax", "Selu", "Sigmoid", "SoftmaxCrossEntropyLoss", "Softplus"})
 _GATED = frozenset({"Gelu", "HardSwish", "Mish", "Swish"})
 
 
@@ -114,7 +114,9 @@ def perturbed(case: Case, exact: set[str], gain: float, seed: int, replayed: Gra
                 long_sums[node.name] = shape, gain * units * held.unit
         elif node.op in _GATED | _OFFSET:
             extended.append(node.writing({name: (plain := additions.new_name(like=name))}))
-            size = node.inputs[0] if node.op in _GATED else add("Sign", node.inputs[0])
+            size = (
+                node.inputs[0] if node.op in _GATED else add("Pow", plain, additions.constant(0, held.numpy))
+            )
             add("Add", plain, add("Sub", add("Identity", size, noise=held.unit / 2), size), result=name)
         else:
             extended.append(node)

@@ -1,6 +1,7 @@
 """From the quantizers at fault to findings, and to what their reproducers have to show."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from bisect_trt.backends.protocol import Run
@@ -16,6 +17,7 @@ from bisect_trt.grouping import grouped
 from bisect_trt.judge.faults import Evidence, Fault
 from bisect_trt.judge.judge import Deviation
 from bisect_trt.judge.observation import Observation
+from bisect_trt.parallel import Stopped
 from bisect_trt.quantization.flaws import Kind
 from bisect_trt.quantization.losses import OwnLoss, in_float, measure, own_losses
 from bisect_trt.quantization.search import quantizer_search
@@ -75,10 +77,13 @@ def quantization_faults(observation: Observation, state: RunState) -> Iterator[t
         return
     case = observation.case
     losses = own_losses(case, state)
-    blamed = [each for each in losses if each.name in search.culprits]
-    if not search.is_cured:
-        # All that is left are weights whose float values are not known.
-        blamed += [each for each in losses if not each.quantizer.quantize and each.size is None]
+    # The fault is certain by now. If the run is stopped, the largest error is the best guess.
+    blamed = losses[:1]
+    with suppress(Stopped):
+        blamed = [each for each in losses if each.name in search.culprits]
+        if not search.is_cured:
+            # All that is left are weights whose float values are not known.
+            blamed += [each for each in losses if not each.quantizer.quantize and each.size is None]
     # Beside a plain flaw, noise is not what to act on.
     flawed = [each for each in blamed if _kind(each) != "noise" or not each.flaw]
     is_few = 0 < len(flawed) <= _MOST_APART

@@ -10,19 +10,20 @@ import numpy as np
 from bisect_trt.backends.reference import Program, ReferenceFailure
 from bisect_trt.case.case import Case
 from bisect_trt.case.criterion import Criterion
+from bisect_trt.case.emulated import emulated_run
 from bisect_trt.case.repairs import Repairs, all_removed, new_scales
 from bisect_trt.case.scales import Scales
 from bisect_trt.compare import distance
 from bisect_trt.graph.bodies import own_name
 from bisect_trt.graph.cast import widen
-from bisect_trt.graph.model import Graph
+from bisect_trt.graph.model import FLOAT_TYPES, Graph
 from bisect_trt.graph.quantizers import LAYOUT, Quantizer, find_quantizers, readers_of, removable
 from bisect_trt.grouping import grouped
 from bisect_trt.judge.observation import Observation
 from bisect_trt.judge.replay import Replay, groups
-from bisect_trt.parallel import checkpoint
+from bisect_trt.parallel import Stopped, checkpoint
 from bisect_trt.quantization.flaws import Flaw, flaw_of
-from bisect_trt.result import QuantizerRow, Rescale
+from bisect_trt.result import QuantizerRow, Rescale, TensorRow
 from bisect_trt.state import RunState
 from bisect_trt.tensors.spec import Array, Tensors
 
@@ -79,6 +80,20 @@ def quantizer_rows(case: Case, state: RunState) -> Iterator[QuantizerRow]:
         yield QuantizerRow(
             loss.name, own_name(each.source), each.format, each.is_weight, tuple(readers), loss.size, *shares
         )
+
+
+def rows_against_float(observation: Observation) -> dict[str, TensorRow]:
+    """The emulator's rows, with errors from the float model. Codes get that of the values they stand for."""
+    case, rows = observation.case, dict(observation.emulated.rows)
+    with suppress(Stopped):
+        if quantizers := removable(case.graph, find_quantizers(case.graph)):
+            floats = emulated_run(replace(case, reference=in_float(case).reference)).rows
+            results = {name: e.result for e in quantizers for n in e.nodes for name in n.writes[:1]}
+            for name in rows.keys() & floats.keys():
+                is_codes = case.graph.dtype(name) not in FLOAT_TYPES and results.get(name) in floats
+                error = floats[results[name] if is_codes else name].emulator_error
+                rows[name] = replace(rows[name], emulator_error=error)
+    return rows
 
 
 def measure(case: Case, graph: Graph, quantizers: Sequence[Quantizer]) -> Iterator[OwnLoss]:

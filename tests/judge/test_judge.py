@@ -496,3 +496,18 @@ def test_outputs_that_are_kept_in_fp32_may_be_rounded_as_they_are_returned():
     feeds = {"x": np.linspace(-0.1, 0.1, 64).astype(np.float16)}
     result = bisect_trt.bisect(model, feeds, backend=Emulator(), jobs=1, keep_fp32=["Exp", "Log"])
     assert result.verdict == "healthy"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_tiny_loss_has_the_error_of_one(reduction, precision):
+    scores, body = (
+        np.float32([[20, 0, 0], [0, 18, 0]]),
+        f'y = SoftmaxCrossEntropyLoss<reduction="{reduction}">(x, t)',
+    )
+    model = case(body, x=scores, t=np.int64([0, 1]))
+    for added, is_flagged in (3e-8, False), (0.5, True):
+        result = judged(
+            model, Returns(y=lambda loss, added=added: np.asarray(loss + added, loss.dtype)), precision
+        )
+        assert (result.verdict == "miscompile") == is_flagged

@@ -10,9 +10,10 @@ from onnx import helper, numpy_helper
 from bisect_trt import InputError, Result, bisect
 from bisect_trt.graph.load import load_model
 from bisect_trt.graph.quantizers import find_quantizers
+from bisect_trt.quantization import search
 from tests.planted import deployed
 from tests.quantized_graphs import FORMS, WIDTH, Builder, inputs, mlp
-from tests.reduce.in_process import _Here
+from tests.reduce.in_process import _Here, stopping_at
 
 
 def check(model, samples=None, precision=None, **options):
@@ -74,6 +75,8 @@ def test_one_clipping_scale_is_found_and_rescaled_without_a_reference():
     assert [n.op_type for n in result.cure.model.graph.node] == [
         n.op_type for n in onnx.load(model).graph.node
     ]
+    errors = {row.node: row.emulator_error for row in result.tensors}
+    assert errors["n23"] < 0.03 < 0.8 < errors["n24"] == errors["n25"]
     assert len(result.quantizers) == 16 and not any("TF32" in note for note in result.notes)
     check_reproducer(finding, onnx.load(model))
 
@@ -228,3 +231,21 @@ def test_made_up_inputs_give_no_new_scale():
     result = bisect(mlp("int8", {"a1": 1 / 200}, gain=2), backend="emulator")
     assert (result.cure.unquantized, result.cure.rescaled) == (("a1",), ())
     assert any("confirm this verdict with real inputs" in note for note in result.notes)
+
+
+def test_a_run_that_is_stopped_still_has_its_verdict():
+    with stopping_at(search, "rescaled_losses"):
+        result = check(mlp("int8", {"a1": 1 / 30}))
+    assert (result.verdict, blamed(result), result.stopped, result.cure) == ("precision", {"a1"}, True, None)
+
+
+def test_weights_that_the_reference_lacks_are_blamed_with_no_cure():
+    reference = mlp(None, layers=6, gain=1)
+    for each in reference.graph.initializer[::2]:
+        floats = numpy_helper.to_array(each)
+        each.CopyFrom(
+            numpy_helper.from_array(floats * np.linspace(0.7, 1.3, WIDTH, dtype="f")[:, None], each.name)
+        )
+    result = check(mlp("int4", layers=6, gain=1), reference=reference)
+    assert (result.verdict, result.cure) == ("precision", None)
+    assert "does not hold the floats" in result.findings[0].explanation
