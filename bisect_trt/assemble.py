@@ -9,6 +9,7 @@ from bisect_trt.advice.limits import with_limits
 from bisect_trt.graph.bodies import as_in_file, is_glue, users_node
 from bisect_trt.graph.cast import left_in_fp32
 from bisect_trt.graph.formats import BF16, FP16, FP32, Format
+from bisect_trt.graph.ops import random_tensors
 from bisect_trt.judge.observation import Observation, Observations
 from bisect_trt.locate.layers import layer_of
 from bisect_trt.notes import all_notes
@@ -36,8 +37,9 @@ def assemble(
     tensors = tuple(_tensor_rows(observation.views[0]))
     fp32_model = workload.original if target.is_typed else workload.model
     fp32_file = fp32_model.path.absolute() if fp32_model and fp32_model.path else None
+    unjudged = _unjudged(observations)
     # With no output to compare, nothing shows that the model is right.
-    is_tested = not engine.fallback and bool(outputs) and not workload.unjudged
+    is_tested = not engine.fallback and bool(outputs) and not unjudged
     whole, in_fp32 = observation.case.as_given, _nodes_left_in_fp32(observation)
     if cure:
         cure = replace(
@@ -61,7 +63,7 @@ def assemble(
         quantizers=tuple(quantizer_rows(observation.views[0].case, state)),
         left_in_fp32=in_fp32,
         notes=notes,
-        unjudged=workload.unjudged,
+        unjudged=unjudged,
         samples=len(workload.samples),
         sample=observation.sample if observations.samples.is_users(observation.sample) else 0,
         fallback=engine.fallback,
@@ -86,6 +88,19 @@ def _completed_and_sorted(
     if opaque and all(finding.harmless for finding in findings):
         findings[:0] = with_limits(list(refusals(opaque)), opaque.model.graph)
     return findings
+
+
+def _unjudged(observations: Observations) -> tuple[str, ...]:
+    """The outputs, nodes and shapes for which there was nothing to compare."""
+    samples, graph = observations.samples, observations.of(0).case.graph
+    opaque, drawn = samples.workload.opaque, random_tensors(graph)
+    names = [
+        *samples.workload.unobserved,
+        *((*opaque.unjudged, *opaque.lost_outputs) if opaque else ()),
+        *(name for name in graph.outputs if name in drawn),
+        *(f"the {point} shapes" for point in samples.missed_points),
+    ]
+    return tuple(dict.fromkeys(names))
 
 
 def _with_names_as_in_file(result: Result) -> Result:

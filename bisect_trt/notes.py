@@ -18,7 +18,8 @@ from bisect_trt.errors import BisectError
 from bisect_trt.graph.bodies import is_glue, own_name
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.formats import FP16, FP32
-from bisect_trt.graph.ops import is_random
+from bisect_trt.graph.model import all_nodes
+from bisect_trt.graph.ops import RESHAPES, is_random
 from bisect_trt.graph.quantizers import quantizer_names
 from bisect_trt.judge.allowance import MARGIN
 from bisect_trt.judge.observation import Observation, Observations
@@ -33,7 +34,7 @@ from bisect_trt.result import Cure, Finding
 from bisect_trt.settings import Precision
 from bisect_trt.state import RunState
 from bisect_trt.tensors.dtypes import is_float
-from bisect_trt.text import count, few_names, number
+from bisect_trt.text import count, few_names, number, some
 
 # Two fp32 implementations differ by about 2e-5, and TF32 adds ten times that.
 _BEYOND_FP32 = 5e-5
@@ -54,6 +55,7 @@ def all_notes(
     is_faulty = any(not finding.harmless for finding in findings)
     yield from _run_notes(observations.samples.workload, shown, cure)
     yield from _profile_notes(observations)
+    yield from _branch_notes(observations)
     yield from quantization_notes(observations.samples.workload, shown.case)
     if opaque := observations.samples.workload.opaque:
         yield from opaque_notes(opaque, has_cure=bool(cure))
@@ -104,19 +106,36 @@ def _run_notes(workload: Workload, observation: Observation, cure: Cure | None) 
 
 def _profile_notes(observations: Observations) -> Iterator[str]:
     samples = observations.samples
-    if samples.profile and observations.of(0).case.whole:
-        yield "The profile was built, but values were compared only with its axes pinned."
-    elif samples.profile and not samples.workload.profile:
+    if samples.profile and not samples.workload.profile:
         yield (
             f"Two engines were built: one pinned to the inputs' shapes, and one for "
             f"{ranges(samples.profile)}. To test your own range, pass --min-shapes, --opt-shapes "
             "and --max-shapes."
         )
-    if not samples.spans_profile:
+    if samples.missed_points:
         yield (
-            "onnxruntime cannot run the inputs when they are resized to every point of the profile, so "
-            "not all were tested. Give samples of those shapes."
+            "onnxruntime cannot run the inputs when they are resized to the "
+            f"{' and '.join(samples.missed_points)} shapes. Give samples of those shapes."
         )
+
+
+def _branch_notes(observations: Observations) -> Iterator[str]:
+    """Only where every sample was looked into."""
+    if len({each.sample for each in observations}) < len(observations.samples.workload.samples):
+        return
+    ran = {own_name(name) for view in observations.views for name in view.case.graph.position}
+    graph = observations.of(0).case.graph
+    untaken = [
+        f"the {key.removesuffix('_branch')} branch of {node.name}"
+        for node in graph.at_any_depth.values()
+        for key, body in node.bodies.items()
+        if node.op == "If"
+        and observations.of(0).parts
+        and ran.isdisjoint(n.name for n in all_nodes(body.nodes))
+        if any(inner.op not in RESHAPES for inner in body.nodes)
+    ]
+    if untaken:
+        yield f"No sample takes {some(untaken, _MOST_CHOICES)}, so the verdict says nothing of that."
 
 
 def _why_no_cure(observation: Observation, search: Fp32Search, state: RunState) -> Iterator[str]:

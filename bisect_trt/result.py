@@ -367,7 +367,7 @@ class Result:
     left_in_fp32: dict[str, str] = field(default_factory=dict)
     # Whole sentences: made-up inputs, risks that only the emulator shows, TF32, the other 16-bit type.
     notes: tuple[str, ...] = ()
-    # Outputs and nodes that could not be judged. With any, the verdict is not healthy.
+    # Outputs, nodes and points of the profile that could not be judged. With any, the verdict is not healthy.
     unjudged: tuple[str, ...] = ()
     samples: int = 1
     # The index of the sample that shows the findings.

@@ -210,7 +210,11 @@ def test_unrolling_gives_the_same_results_with_stacked_outputs_in_any_direction(
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_right_engine_is_healthy_through_nested_bodies(precision):
-    assert in_process(nested(["Scan", "If", "Loop"]), NegatesAnywhere(None), precision).verdict == "healthy"
+    result = in_process(nested(["Scan", "If", "Loop"]), NegatesAnywhere(None), precision)
+    assert result.verdict == "healthy"
+    assert result.notes == (
+        "No sample takes the then branch of m/in/If, so the verdict says nothing of that.",
+    )
 
 
 @pytest.mark.parametrize("holds", [True, False])

@@ -203,3 +203,14 @@ def test_a_plugin_is_judged_through_tensorrts_api(wrong_in, verdict, monkeypatch
         verdict,
         ["n13"] * len(wrong_in),
     )
+
+
+def test_a_saved_output_behind_a_random_node_is_not_judged_and_so_not_healthy():
+    build = GraphBuilder()
+    tensor = build.input("x", np.ones((2, 3), np.float32))
+    noisy = build.add("noisy", "Add", tensor, build.add("noise", "RandomNormalLike", tensor))
+    model, feeds = build.model(build.add("plain", "Neg", tensor), noisy)
+    result = bisect(
+        model, feeds, observed={"plain:0": -feeds["x"], noisy: feeds["x"] * np.nan}, progress=False
+    )
+    assert (result.verdict, result.unjudged) == ("untested", (noisy,))

@@ -110,6 +110,24 @@ def test_a_batch_of_one_is_also_tried_with_more_items_that_differ(is_made_up):
     assert (finding.node, finding.sample, result.samples) == ("b/Tanh", 0, 1) and finding.shapes["x"][0] > 1
 
 
+@pytest.mark.parametrize("given", [{}, RANGE])
+def test_a_model_that_draws_at_random_is_tested_over_the_range_too(given):
+    build = GraphBuilder()
+    tensor = build.input("x", build.random.standard_normal((3, 6)).astype(np.float32))
+    noisy = build.add("noisy", "Add", tensor, build.add("noise", "RandomNormalLike", tensor))
+    model, feeds = build.model(build.dense("a", noisy, 6, 6))
+    assert check(opened(model, "batch"), feeds, Right(), **given).verdict == "healthy"
+    assert check(model, feeds, WhenDynamic("a/Tanh"), **given).findings[0].node == "a/Tanh"
+
+
+def test_a_profile_whose_points_cannot_be_run_is_not_healthy():
+    build = GraphBuilder()
+    tensor = build.input("x", np.ones((4, 6), np.float32))
+    model, feeds = build.model(build.add("row", "Gather", tensor, build.constant([3], np.int64)))
+    result = check(opened(model, "batch"), feeds, "emulator", **RANGE)
+    assert (result.verdict, result.unjudged) == ("untested", ("the min shapes",))
+
+
 def test_a_right_engine_is_healthy_and_both_engines_are_named():
     result = check(*batched(), Right())
     assert result.verdict == "healthy"

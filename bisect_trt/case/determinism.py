@@ -24,7 +24,8 @@ def with_fixed_draws(case: Case) -> Case:
     rest = part(graph, ancestors(graph, outputs, stop=fed), outputs)
     if not rest.nodes:
         return case
-    fixed = _fed(case, rest, case.reference.fetch(rest.inputs))
+    values = case.reference.fetch(rest.inputs)
+    fixed = _fed(case, rest, values).with_profile(case.extents.profile_for(values | case.feeds))
     case.reference.release()
     return replace(fixed, draws=tuple(node.name for node in nodes))
 
@@ -61,5 +62,4 @@ def _float_operands(case: Case, nodes: list[Node]) -> list[str]:
 def _fed(case: Case, graph: Graph, values: Tensors) -> Case:
     inputs = tuple(dict.fromkeys((*case.graph.inputs, *graph.inputs)))
     graph = replace(graph, inputs=inputs, declared=case.graph.declared)
-    # What is fed in place of a node fits only these shapes.
     return replace(Case.of(graph, values | case.feeds, case.with_profile(()).target), whole=case.as_given)

@@ -94,12 +94,6 @@ class Workload:
         lacking = {name for seen in self.observed for name in outputs if name not in seen}
         return [name for name in outputs if name in lacking]
 
-    @property
-    def unjudged(self) -> tuple[str, ...]:
-        """The outputs and nodes for which there is nothing to compare."""
-        opaque = (*self.opaque.unjudged, *self.opaque.lost_outputs) if self.opaque else ()
-        return tuple(dict.fromkeys((*self.unobserved, *opaque)))
-
     def case(self, feeds: Tensors, precision: Precision | None, can_type_weakly: bool = False) -> Case:
         graph, target = self.plan(feeds, precision, can_type_weakly)
         case = Case.of(graph, feeds, target)

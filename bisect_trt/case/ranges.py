@@ -7,7 +7,7 @@ import numpy as np
 
 from bisect_trt.backends.reference import Program, ReferenceFailure
 from bisect_trt.case.case import Case
-from bisect_trt.case.profile import POINTS, Span, profile_of, shapes_at, spans
+from bisect_trt.case.profile import POINTS, Point, Span, profile_of, shapes_at, spans
 from bisect_trt.errors import InputError
 from bisect_trt.graph.cast import widen
 from bisect_trt.options import Options
@@ -67,7 +67,7 @@ def _ends(shapes: ShapeRange) -> str:
 
 def at_points(
     case: Case, specs: Sequence[InputSpec], feeds: Tensors, profile: Profile
-) -> list[Tensors | None]:
+) -> dict[Point, Tensors | None]:
     """The sample at each other shape that the profile names. None where the reference cannot run that."""
     graph = case.as_given.graph
     program = Program(widen(graph), graph.outputs)
@@ -83,9 +83,13 @@ def at_points(
                 return sample
         return None
 
-    fed = {each.input: feeds[each.input].shape for each in profile}
-    distinct = {tuple(shapes.values()): shapes for shapes in (shapes_at(profile, point) for point in POINTS)}
-    return [at(shapes) for shapes in distinct.values() if shapes != fed]
+    found: dict[Point, Tensors | None] = {}
+    seen = [{each.input: feeds[each.input].shape for each in profile}]
+    for point in POINTS:
+        if (shapes := shapes_at(profile, point)) not in seen:
+            seen.append(shapes)
+            found[point] = at(shapes)
+    return found
 
 
 def likely_profiles(case: Case, specs: Sequence[InputSpec], feeds: Tensors) -> Iterator[Profile]:

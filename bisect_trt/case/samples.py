@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from bisect_trt.case.criterion import Criterion
 from bisect_trt.case.emulated import Runner, Vary
 from bisect_trt.case.metrics import Metric
 from bisect_trt.case.prepare import Workload
+from bisect_trt.case.profile import Point, shapes_at
 from bisect_trt.case.ranges import at_points, given_shapes, likely_profiles
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.ops import MEASURES, shape_operands
@@ -66,8 +67,8 @@ class SampleSet:
         # The first sample at the other shapes of a profile. They are numbered after the user's own.
         self._resized: list[Tensors] = []
         self.profile: Profile = ()
-        # Whether the reference could run every point of the profile.
-        self.spans_profile = True
+        # The points of the user's profile at which there is no sample, and none could be made.
+        self.missed_points: list[Point] = []
         self._kept: dict[int, Tensors] = {}
         self._room = _MOST_BYTES_KEPT
         graph = workload.model.graph
@@ -91,21 +92,21 @@ class SampleSet:
     def case(self, index: int, feeds: Tensors | None = None) -> Case:
         """`feeds` are the sample's, if they are at hand."""
         feeds = self.feeds(index) if feeds is None else feeds
-        case = self.workload.case(feeds, self.workload.options.precision, self._can_type_weakly)
-        return case if self.is_users(index) or case.whole else case.with_profile(self.profile)
+        workload = self.workload if self.is_users(index) else replace(self.workload, profile=self.profile)
+        return workload.case(feeds, workload.options.precision, self._can_type_weakly)
 
     def add_range(self, first: Case, may_choose: bool) -> range:
         """Adds samples at the points of the user's profile, or of one that is valid, and numbers them."""
         workload, feeds = self.workload, self.feeds(0)
         specs = workload.model.specs
         if any(given_shapes(workload.options)):
-            points = at_points(first, specs, feeds, workload.profile) if workload.profile else []
-            self.profile, self.spans_profile = workload.profile, None not in points
-            self._resized = [each for each in points if each]
-        elif may_choose and not first.whole:
+            points = at_points(first, specs, feeds, workload.profile) if workload.profile else {}
+            self.profile, self._resized = workload.profile, [each for each in points.values() if each]
+            self.missed_points = [point for point, made in points.items() if not (made or self._has(point))]
+        elif may_choose:
             for profile in likely_profiles(first, specs, feeds):
-                if None not in (points := at_points(first, specs, feeds, profile)):
-                    self.profile, self._resized = profile, [feeds, *filter(None, points)]
+                if None not in (points := at_points(first, specs, feeds, profile)).values():
+                    self.profile, self._resized = profile, [feeds, *filter(None, points.values())]
                     break
         return range(len(workload.samples), len(self))
 
@@ -133,7 +134,7 @@ class SampleSet:
         for series, chunk in self._chunks(indices, short=keep):
             if not running or series is not last:
                 last, case = series, vary(series.case)
-                engine = self._engine_key(case) if case.profile else series
+                engine = self._engine_key(case) if case.profile and not case.whole else series
                 running = running if running and running[0] == engine else (engine, runner(case))
             while chunk:
                 runs = in_background(partial(running[1], list(chunk.values())))
@@ -143,6 +144,12 @@ class SampleSet:
                     # The rest would likely fail too, each at the cost of a new process.
                     if run.failure and not keep:
                         return
+
+    def _has(self, point: Point) -> bool:
+        shapes = shapes_at(self.profile, point).items()
+        return any(
+            all(feeds[name].shape == shape for name, shape in shapes) for feeds in self.workload.samples
+        )
 
     def _shape_values(self, feeds: Tensors) -> tuple[bytes, ...]:
         fed = (array for name, array in feeds.items() if name in self._shape_inputs)

@@ -46,7 +46,7 @@ def _with_no_engine_bug(result: Result) -> str:
         return "No cure was verified. Quantize again in a finer format, or with fewer nodes."
     if not result.cure:
         return "No cure was verified. Try a wider type, or --keep-fp32 for nodes near the fault."
-    if result.backend == "emulator":
+    if result.backend == "emulator" or result.fallback:
         return "Confirm it on a GPU, then build your engine from fixed.onnx."
     if result.settings.typing == "weak":
         return "Build with these nodes pinned to fp32. There is no engine bug to report."

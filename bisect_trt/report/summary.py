@@ -259,7 +259,9 @@ def _cure(result: Result, cure: Cure, folder: Path | None, room: Room) -> Iterat
         yield Fact("Speed", wording.speed(cure.latencies, uncured))
     if (option := modelopt_option(result)) and len(option) <= (room.command or len(option)):
         yield Fact("ModelOpt", "Or quantize the float model again, with this added:", option)
-    commands = {} if result.settings.compilation else cure_commands(result, folder or Path())
+    # TensorRT for RTX takes no plugin, and fixed.onnx still holds any that was not judged.
+    can_be_built = not (result.settings.compilation or (result.unjudged and result.backend == "tensorrt-rtx"))
+    commands = cure_commands(result, folder or Path()) if can_be_built else {}
     if room.command and sum(map(len, commands.values())) > room.command:
         yield Fact("Cure", f"The report lists the nodes, and the {' and '.join(commands)} commands.")
     elif commands:
