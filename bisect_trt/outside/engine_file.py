@@ -86,7 +86,7 @@ def _at_the_ends(
     specs, feeds = workload.model.specs, workload.samples[0]
     try:
         profile = given_profile(built_for, specs, feeds)
-        if not profile or not (points := at_points(Call(workload, 0).case, specs, feeds, profile)):
+        if not profile or not (points := at_points(Call(workload, 0).case, specs, feeds, profile).values()):
             return None, []
         resized = replace(workload, samples=[each for each in points if each], observed=[])
         ends = _judged(path, resized, state) if resized.samples else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bisect_trt.case.case import Case
 from bisect_trt.races import MOST_ATTEMPTS, attempts_for
-from bisect_trt.reduce.passes.bodies import empty_bodies, unroll_nodes
+from bisect_trt.reduce.passes.bodies import empty_bodies, shorten_loops, unroll_nodes
 from bisect_trt.reduce.passes.dimensions import shrink_dimensions
 from bisect_trt.reduce.passes.nodes import (
     WINDOW,
@@ -31,6 +31,7 @@ _STRUCTURE: list[Callable[[Search], None]] = [
     bypass_nodes,
     drop_operands,
     drop_readers,
+    shorten_loops,
     empty_bodies,
 ]
 # Made-up values are spread evenly, so they survive the shrinking of axes better than real ones.

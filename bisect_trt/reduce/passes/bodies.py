@@ -6,6 +6,7 @@ import numpy as np
 
 from bisect_trt.case.case import Case
 from bisect_trt.case.flatten import flattened, with_unrolled, without_unread
+from bisect_trt.graph.additions import Additions
 from bisect_trt.graph.bodies import glue_name, is_glue, own_name
 from bisect_trt.graph.cut import pruned
 from bisect_trt.graph.model import Body, Graph, Node, TensorType, all_nodes
@@ -30,7 +31,40 @@ def unroll_nodes(search: Search) -> None:
     search.adopt_first("bodies", holders, unrolling)
 
 
+def shorten_loops(search: Search) -> None:
+    def is_long(loop: Node) -> bool:
+        count = search.best.graph.constants.get(loop.inputs[0])
+        return count is None or count.item() > 1
+
+    def once(name: str) -> Case | None:
+        case = search.best
+        additions = Additions(case.graph, glue_name(name, 0))
+        one = additions.constant(1, np.int64)
+
+        def changed(node: Node) -> Node:
+            node = node.with_bodies(lambda body: replace(body, nodes=tuple(map(changed, body.nodes))))
+            return replace(node, inputs=(one, *node.inputs[1:])) if node.name == name else node
+
+        return _pruned_variant(case, additions.graph_of(map(changed, case.graph.nodes)))
+
+    nodes = search.best.graph.at_any_depth.values()
+    for name in [node.name for node in nodes if node.op == "Loop" and is_long(node)]:
+        search.adopt_first("bodies", [name], once)
+
+
 def empty_bodies(search: Search) -> None:
+    """A result that is computed is likelier to keep the fault than a constant, so that is tried first."""
+    for by_operands in True, False:
+        _empty_bodies(search, by_operands)
+
+
+def _pruned_variant(case: Case, graph: Graph) -> Case | None:
+    graph = pruned(graph)
+    feeds = {name: case.feeds[name] for name in graph.inputs if name in graph.consumers}
+    return variant(case, replace(graph, inputs=tuple(feeds)), feeds)
+
+
+def _empty_bodies(search: Search, by_operands: bool) -> None:
     case = search.best
     graph = case.graph
     inner = [node for node in all_nodes(graph.nodes) if node.name not in graph.position]
@@ -42,8 +76,9 @@ def empty_bodies(search: Search) -> None:
     names = [node.name for node in inner if not is_glue(node.name)]
 
     def keeping(kept: list[str]) -> Case | None:
-        emptied = _Emptier(graph, values, set(names).difference(kept)).graph()
-        return variant(case, emptied, {name: case.feeds[name] for name in emptied.inputs})
+        return _pruned_variant(
+            case, _Emptier(graph, values, set(names).difference(kept), by_operands).graph()
+        )
 
     search.drop("bodies", names, keeping)
 
@@ -51,14 +86,13 @@ def empty_bodies(search: Search) -> None:
 class _Emptier:
     """A node that goes is replaced by an operand that is like its result, or else by that result."""
 
-    def __init__(self, graph: Graph, values: Tensors, dropped: set[str]) -> None:
-        self._graph, self._values, self._dropped = graph, values, dropped
+    def __init__(self, graph: Graph, values: Tensors, dropped: set[str], by_operands: bool) -> None:
+        self._graph, self._values, self._dropped, self._by_operands = graph, values, dropped, by_operands
         self._constants, self._types = dict(graph.constants), dict(graph.types)
 
     def graph(self) -> Graph:
         nodes = tuple(map(self._emptied, self._graph.nodes))
-        emptied = pruned(replace(self._graph, nodes=nodes, constants=self._constants, types=self._types))
-        return replace(emptied, inputs=tuple(name for name in emptied.inputs if name in emptied.consumers))
+        return replace(self._graph, nodes=nodes, constants=self._constants, types=self._types)
 
     def _emptied(self, holder: Node) -> Node:
         return holder.with_bodies(lambda body: self._emptied_body(holder, body))
@@ -95,9 +129,8 @@ class _Emptier:
             return graph.dtype(operand) == graph.dtype(name) and shape == value.shape
 
         # A condition that is passed through would never end its loop.
-        computed = (
-            operand for operand in node.reads if operand not in self._constants and value.dtype != bool
-        )
+        operands = node.reads if self._by_operands and value.dtype != bool else ()
+        computed = (operand for operand in operands if operand not in self._constants)
         return next(filter(is_alike, computed), None) or self._constant(holder, name, value)
 
     def _value(self, name: str) -> Array | None:
