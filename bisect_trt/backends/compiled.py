@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 # What torch adds to an error, which differs between graphs that fail for the same reason.
 _WHERE = re.compile(r"\n+(While executing|Set TORCH\w+=|Original traceback).*", re.DOTALL)
 _MOST_LINES = 4
+# After one of these, every later call in the process may fail.
+_LASTING = re.compile(r"cuda ?(error|runtime|driver)", re.IGNORECASE)
 # Of one engine whose kernels race.
 _MOST_RESULTS = 3
 
@@ -110,12 +112,13 @@ class CompileRunner:
             raise
         except Exception as error:  # The compiler's own code, which may raise anything.
             lines = _WHERE.sub("", str(error)).strip().splitlines()[:_MOST_LINES]
-            message = "\n".join([f"{type(error).__name__}: {' '.join(lines)}", *self._errors.lines[:1]])
+            message = f"{type(error).__name__}: {' '.join([*lines, *self._errors.lines[:1]])}"
             if OUT_OF_MEMORY.search(message):
                 raise GpuMemoryError(message) from None
             failure = Failure("crash" if is_built else "build_failure", message, is_from_builder=not is_built)
-            # After an error of CUDA's, every later call in this process fails.
-            return Run(failure=failure, log=traceback.format_exc(), ends_process="cuda" in message.lower())
+            return Run(
+                failure=failure, log=traceback.format_exc(), ends_process=bool(_LASTING.search(message))
+            )
         return run if self.function else replace(run, partition=_partition(compiled))
 
     def _build(self, job: Job) -> tuple[Graph, Any]:

@@ -69,7 +69,7 @@ def _script(result: Result, finding: Finding, reproducer: Reproducer) -> str:
     module = module_source(graph, "Repro", device)
     # A script can import neither a lambda nor what another script defined.
     is_nameless = reproducer.anonymized or re.search("^__main__:|<", compilation.function)
-    error, _, reason = (reproducer.message or "").partition(": ")
+    error, colon, _ = (reproducer.message or "").partition(": ")
     return render_text(
         "torch_repro.py",
         verdict=finding.verdict,
@@ -84,7 +84,7 @@ def _script(result: Result, finding: Finding, reproducer: Reproducer) -> str:
         picks_types=bool(result.settings.weak_precision),
         executions=_EXECUTIONS if finding.intermittent else 1,
         # A process that dies names no exception.
-        error=error if reason and error.isidentifier() else None,
+        error=error if colon and error.isidentifier() else None,
         timeout=reproducer.timeout,
     )
 
