@@ -127,8 +127,8 @@ def test_a_fault_at_any_depth_is_blamed_exactly_and_keeps_only_the_control_flow_
     assert [each.op_type for each in finding.within] == kinds[:depth]
     assert node in finding.nodes and not finding.repeats
     if needed:
-        assert control_flow(finding.model)[-1:] and needed in control_flow(finding.model)
-        assert len(finding.nodes) <= depth + 1
+        # Two turns of a Scan undo the planted fault, unless one more node is left.
+        assert control_flow(finding.model) == [needed] and len(finding.nodes) <= 2 + (needed == "Scan")
     else:
         assert not control_flow(finding.model) and finding.nodes == (node,)
 

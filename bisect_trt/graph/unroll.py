@@ -15,16 +15,10 @@ _AXES_AS_OPERAND = 13
 
 
 def unrolled(graph: Graph, courses: Mapping[str, int]) -> Graph:
-    """One level. `courses` says for each node to replace whether its condition held, or how often it ran."""
-    unroller = _Unroller(graph)
-    for node in graph.nodes:
-        if node.name in courses:
-            {"If": unroller.branch, "Loop": unroller.loop, "Scan": unroller.scan}[node.op](
-                node, courses[node.name]
-            )
-        else:
-            unroller.nodes.append(node)
-    return replace(graph, nodes=tuple(unroller.nodes), constants=unroller.constants, types=unroller.types)
+    """`courses` says for each node to replace whether its condition held, or how often it ran."""
+    unroller = _Unroller(graph, courses)
+    nodes = unroller.unroll(graph.nodes)
+    return replace(graph, nodes=nodes, constants=unroller.constants, types=unroller.types)
 
 
 def taken_branch(holds: int) -> str:
@@ -39,10 +33,23 @@ def scanned(scan: Node) -> list[tuple[str, int, int]]:
 
 
 class _Unroller:
-    def __init__(self, graph: Graph) -> None:
-        self._opset = graph.opsets[""]
+    def __init__(self, graph: Graph, courses: Mapping[str, int]) -> None:
+        self._opset, self._courses = graph.opsets[""], courses
         self.nodes: list[Node] = []
         self.constants, self.types = dict(graph.constants), dict(graph.types)
+
+    def unroll(self, nodes: Sequence[Node]) -> tuple[Node, ...]:
+        outer, self.nodes = self.nodes, []
+        for node in nodes:
+            if node.name in self._courses:
+                {"If": self.branch, "Loop": self.loop, "Scan": self.scan}[node.op](
+                    node, self._courses[node.name]
+                )
+            else:
+                node = node.with_bodies(lambda body: replace(body, nodes=self.unroll(body.nodes)))
+                self.nodes.append(node)
+        done, self.nodes = tuple(self.nodes), outer
+        return done
 
     def branch(self, node: Node, holds: int) -> None:
         self._finish(node, self._run(node, node.bodies[taken_branch(holds)], 0, []), [])

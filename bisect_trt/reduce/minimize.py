@@ -9,6 +9,7 @@ from bisect_trt.case.case import Case
 from bisect_trt.graph.bodies import is_glue
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.model import Graph, Node
+from bisect_trt.graph.ops import RESHAPES
 from bisect_trt.judge.faults import Evidence
 from bisect_trt.judge.judge import Deviation
 from bisect_trt.locate.suspects import Suspect, likeliest
@@ -113,10 +114,10 @@ def _placed(suspect: Suspect, search: Search, evidence: Evidence | None, experim
 
 
 def _innermost(case: Case, node: Node) -> Node:
-    """What is left in the bodies of a reduced node is what the fault needs."""
-    inner = [each for body in node.bodies.values() for each in body.nodes if not is_glue(each.name)]
-    found = likeliest(case, [*inner, node]) if inner and not case.static.issuperset(node.writes) else node
-    return node if found is node else _innermost(case, found)
+    """What is left in the bodies of a reduced node is what the fault needs, unless that only reshapes."""
+    inner = (each for body in node.bodies.values() for each in body.nodes)
+    left = [each for each in inner if not is_glue(each.name) and each.op not in RESHAPES]
+    return _innermost(case, likeliest(case, left)) if left else node
 
 
 def _blame(search: Search, deviation: Deviation | None, experiments: Experiments, finding: Finding) -> Node:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bisect_trt.case.case import Case
 from bisect_trt.races import MOST_ATTEMPTS, attempts_for
-from bisect_trt.reduce.passes.bodies import empty_bodies, shorten_loops, unroll_nodes
+from bisect_trt.reduce.passes.bodies import empty_bodies, shorten_loops, unroll_inner_nodes, unroll_nodes
 from bisect_trt.reduce.passes.dimensions import shrink_dimensions
 from bisect_trt.reduce.passes.nodes import (
     WINDOW,
@@ -33,6 +33,7 @@ _STRUCTURE: list[Callable[[Search], None]] = [
     drop_readers,
     shorten_loops,
     empty_bodies,
+    unroll_inner_nodes,
 ]
 # Made-up values are spread evenly, so they survive the shrinking of axes better than real ones.
 _CONTENT: list[Callable[[Search], None]] = [replace_values, shrink_dimensions]

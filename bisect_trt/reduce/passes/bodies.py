@@ -10,6 +10,7 @@ from bisect_trt.graph.additions import Additions
 from bisect_trt.graph.bodies import glue_name, is_glue, own_name
 from bisect_trt.graph.cut import pruned
 from bisect_trt.graph.model import Body, Graph, Node, TensorType, all_nodes
+from bisect_trt.graph.unroll import unrolled
 from bisect_trt.reduce.passes.variant import variant
 from bisect_trt.reduce.search import Search
 from bisect_trt.tensors.spec import Array, Tensors
@@ -29,6 +30,22 @@ def unroll_nodes(search: Search) -> None:
 
     holders = (node for node in case.graph.nodes if node.bodies and node.name not in search.fault.nodes)
     search.adopt_first("bodies", holders, unrolling)
+
+
+def unroll_inner_nodes(search: Search) -> None:
+    """Inside control flow that has to stay, a node's course may vary. So it gets one branch, or one turn."""
+    case = search.best
+    graph = case.graph
+    holders = (
+        node for name, node in graph.at_any_depth.items() if name not in graph.position and node.bodies
+    )
+    courses = [
+        {node.name: course}
+        for node in holders
+        if node.op in ("If", "Loop", "Scan") and node.name not in search.fault.nodes
+        for course in ((1, 0) if node.op == "If" else (1,))
+    ]
+    search.adopt_first("bodies", courses, lambda course: _pruned_variant(case, unrolled(graph, course)))
 
 
 def shorten_loops(search: Search) -> None:
