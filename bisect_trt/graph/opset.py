@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx.version_converter
 
+from bisect_trt.errors import InputError
 from bisect_trt.graph.convert import all_graphs, to_graph
 from bisect_trt.graph.cut import mark
 from bisect_trt.graph.export import to_skeleton
@@ -15,6 +16,8 @@ from bisect_trt.graph.infer import infer_types
 from bisect_trt.graph.model import Body, Graph, Node, all_nodes, unused_name
 from bisect_trt.graph.weights import WeightReader
 
+# Scan has a batch axis before this. onnx converts it by dropping that from the model's inputs.
+_UNBATCHED_SCAN_OPSET = 9
 # Resize samples at the centres of pixels from here on.
 _HALF_PIXEL_OPSET = 11
 # These work on all axes from the given one before this opset, and on that one alone from here on.
@@ -36,6 +39,8 @@ def raise_opset(graph: Graph, version: int) -> Graph:
     """The graph at `version` or later. Where onnx cannot convert it, it stays as it is."""
     if graph.opsets.get("", version) >= version:
         return graph
+    if graph.opsets[""] < _UNBATCHED_SCAN_OPSET and any(node.op == "Scan" for node in all_nodes(graph.nodes)):
+        raise InputError("TensorRT does not read the Scan of opset 8. Export the model at a later opset.")
     if graph.opsets[""] < _NEW_MODES_OPSET <= version:
         # No name for that mode is both valid and safe.
         if any(_sampling_mode(node) == b"bicubic" for node in all_nodes(graph.nodes)):

@@ -1,9 +1,11 @@
 """Old opsets: raising one changes neither the meaning nor the names, even to the oldest parser."""
 
 import numpy as np
+import onnx.parser
 import onnxruntime
 import pytest
 
+from bisect_trt import InputError
 from bisect_trt.graph.export import to_model
 from tests.backends.fake_tensorrt import check_readable
 from tests.graph.models import BFLOAT16, case_of, parse
@@ -110,3 +112,13 @@ def test_a_last_axis_stays_one_node_even_where_only_a_run_gives_the_rank(op):
     subject = case_of(model, None, "bf16")
     assert subject.node_names == ("S", "T", "U", "R", "Y")
     assert subject.graph.opsets[""] >= 13
+
+
+def test_the_scan_that_has_a_batch_axis_is_refused():
+    model = onnx.parser.parse_model("""<ir_version: 3, opset_import: ["": 8]>
+        sums (float[1, 2] start, float[1, 3, 2] x) => (float[1, 2] y) {
+            y = Scan ("", start, x) <num_scan_inputs = 1,
+                body = step (float[2] old, float[2] row) => (float[2] new) { new = Add(old, row) }>
+        }""")
+    with pytest.raises(InputError, match="Scan of opset 8"):
+        case_of(model, {"start": np.ones((1, 2), "f"), "x": np.ones((1, 3, 2), "f")}, "fp32")
