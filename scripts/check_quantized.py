@@ -2,6 +2,7 @@
 
     python scripts/check_quantized.py                     # all
     python scripts/check_quantized.py minilm/ort-int8
+    python scripts/check_quantized.py --task              # without the verdicts
 
 The task is the class of an image, or which of the other sentences are nearest. Plain onnxruntime computes it,
 or else onnx's evaluator. Neither has ModelOpt's own operators.
@@ -20,9 +21,6 @@ from quantized_models import NAMES, SAMPLES, quantized
 
 import bisect_trt
 
-# A task holds while this share of its answers stay the same.
-HOLDS = 0.9
-
 
 def samples_of(path: Path, count: int = SAMPLES) -> list[dict[str, np.ndarray]]:
     return [dict(np.load(path.parent / "samples" / f"{number}.npz")) for number in range(count)]
@@ -39,15 +37,17 @@ def outputs_of(model: onnx.ModelProto, samples: list[dict[str, np.ndarray]]) -> 
     return np.concatenate([session.run(None, feeds)[0] for feeds in samples]).astype(np.float32)
 
 
-def agreement(name: str, actual: np.ndarray, expected: np.ndarray) -> float:
+def agreement(name: str, actual: np.ndarray, expected: np.ndarray) -> str:
     if name.startswith("resnet18"):
-        return float(np.mean(actual.argmax(axis=1) == expected.argmax(axis=1)))
+        hits = np.argsort(-actual, axis=1)[:, :5] == expected.argmax(axis=1)[:, None]
+        return f"top-1 {hits[:, 0].mean():.0%}, top-5 {hits.any(axis=1).mean():.0%}"
 
     def nearest(vectors: np.ndarray) -> np.ndarray:
         unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
         return np.argsort(2 * np.eye(len(unit)) - unit @ unit.T, axis=1)[:, :3]
 
-    return float(np.mean([np.isin(*pair) for pair in zip(nearest(actual), nearest(expected), strict=True)]))
+    pairs = zip(nearest(actual), nearest(expected), strict=True)
+    return f"neighbours {np.mean([np.isin(*pair) for pair in pairs]):.0%}"
 
 
 def errors_of(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -63,9 +63,8 @@ def main(names: list[str]) -> None:
         def task(model: onnx.ModelProto, name=name, samples=samples, expected=expected) -> str:
             if any(node.domain == "trt" for node in model.graph.node):
                 return "not measured"
-            share = agreement(name, actual := outputs_of(model, samples), expected)
-            error = errors_of(actual, expected).max()
-            return f"{'holds' if share >= HOLDS else 'fails'} at {share:.0%}, error {error:.3f}"
+            actual = outputs_of(model, samples)
+            return f"{agreement(name, actual, expected)}, error {errors_of(actual, expected).max():.3f}"
 
         print(f"{name}: task {task(onnx.load(path))}", end="; ", flush=True)
         if "--task" in sys.argv:

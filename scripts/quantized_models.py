@@ -146,6 +146,7 @@ def by_modelopt_from_torch(config: str, family: str, source: Path, path: Path) -
     # ModelOpt 0.49 compiles one helper with this, which torch 2.16 no longer has.
     vars(torch.jit).setdefault("script", lambda function: function)
     import modelopt.torch.quantization as mtq
+    from modelopt.onnx.autocast.convert import convert_to_f16
     from modelopt.torch._deploy.utils.torch_onnx import OnnxBytes, get_onnx_bytes_and_metadata
     from modelopt.torch.quantization import tensor_quant
 
@@ -159,10 +160,11 @@ def by_modelopt_from_torch(config: str, family: str, source: Path, path: Path) -
     tensor_quant.dynamic_block_quantize_op = lambda values, *_: values.clone()
     module = mtq.quantize(make(), getattr(mtq, config), calibrate)
     example = tuple(map(torch.from_numpy, next(samples(0)).values()))
-    exported, _ = get_onnx_bytes_and_metadata(
-        module, example, "model", dynamo_export=False, weights_dtype="fp16"
-    )
+    exported, _ = get_onnx_bytes_and_metadata(module, example, "model", dynamo_export=False)
     model = onnx.load_from_string(OnnxBytes.from_bytes(exported).get_onnx_model_file_bytes())
+    # The cast to fp16 fails within the export, which lists the weights as inputs.
+    del model.graph.input[len(example) :]
+    model = convert_to_f16(model, keep_io_types=False)
     old = model.graph.output[0].name
     renamed = onnx.helper.make_node("Identity", [old], [output])
     model.graph.node.append(renamed)

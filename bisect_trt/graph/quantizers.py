@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from bisect_trt.graph.arrays import derived
-from bisect_trt.graph.model import FLOAT, FLOAT_TYPES, Graph, Node, TensorType, all_nodes
+from bisect_trt.graph.model import FLOAT, FLOAT_TYPES, Graph, Node, TensorType, all_nodes, unused_name
 from bisect_trt.graph.ops import DEQUANTIZES, MEASURES, QUANTIZES, REARRANGING, RESHAPES, static_tensors
 from bisect_trt.tensors.spec import Array
 
@@ -181,6 +181,12 @@ def without_quantizers(graph: Graph, quantizers: Collection[Quantizer]) -> Graph
             constants[each.source] = graph.originals[each.source]
         for node in each.dequantizes:
             changed[node.name] = _passing_on(node, held, graph.dtype(node.writes[0]) or held)
+        if each.quantize and (ends := _folded_activation(graph, each)):
+            op, ends = ("Clip", ends) if len(ends) > 1 else ("Relu", ())
+            bounds = {unused_name(f"{each.name}_{end}", types): np.array(end, np.float32) for end in ends}
+            constants |= bounds
+            types |= dict.fromkeys(bounds, TensorType(held, ()))
+            changed[each.name] = replace(changed[each.name], op=op, inputs=(each.source, *bounds))
     return with_nodes_replaced(replace(graph, constants=constants, types=types), changed)
 
 
@@ -247,6 +253,17 @@ def can_be_returned(graph: Graph, name: str) -> bool:
     """Engines keep exotic codes and the scales that they compute to themselves."""
     is_dynamic = graph.producer[name].op.endswith("DynamicQuantize")
     return not (is_dynamic or is_exotic(graph.dtype(name)))
+
+
+def _folded_activation(graph: Graph, quantizer: Quantizer) -> tuple[int, ...]:
+    """onnxruntime drops a Relu or Relu6 where the quantizer's range does its work. These are its bounds."""
+    scale, zero = (graph.constants.get(name) for name in (*quantizer.node.inputs, "", "")[1:3])
+    code = code_of(quantizer.dtype)
+    if quantizer.is_weight or quantizer.source in graph.inputs or scale is None or zero is None:
+        return ()
+    if code.mantissa is not None or zero.size != 1 or zero.item() != code.low:
+        return ()
+    return (0, 6) if np.allclose(scale * (code.high - code.low), 6, 1e-3) else (0,)
 
 
 def _passing_on(node: Node, held: int, wanted: int) -> Node:

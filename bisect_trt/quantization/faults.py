@@ -77,13 +77,14 @@ def quantization_faults(observation: Observation, state: RunState) -> Iterator[t
         return
     case = observation.case
     losses = own_losses(case, state)
-    # The fault is certain by now. If the run is stopped, the largest error is the best guess.
-    blamed = losses[:1]
+    blamed: list[OwnLoss] = []
     with suppress(Stopped):
         blamed = [each for each in losses if each.name in search.culprits]
         if not search.is_cured:
             # All that is left are weights whose float values are not known.
             blamed += [each for each in losses if not each.quantizer.quantize and each.size is None]
+    # The fault is certain. Where the search was stopped or found nothing, this is the best guess.
+    blamed = blamed or losses[:1]
     # Beside a plain flaw, noise is not what to act on.
     flawed = [each for each in blamed if _kind(each) != "noise" or not each.flaw]
     is_few = 0 < len(flawed) <= _MOST_APART

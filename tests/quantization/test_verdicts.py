@@ -6,6 +6,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
+from onnxruntime import quantization
 
 from bisect_trt import InputError, Result, bisect
 from bisect_trt.graph.load import load_model
@@ -249,3 +250,27 @@ def test_weights_that_the_reference_lacks_are_blamed_with_no_cure():
     result = check(mlp("int4", layers=6, gain=1), reference=reference)
     assert (result.verdict, result.cure) == ("precision", None)
     assert "does not hold the floats" in result.findings[0].explanation
+
+
+@pytest.mark.parametrize("top", [None, 6])
+def test_a_relu_that_onnxruntime_folded_into_a_quantizer_is_no_clipping(top, tmp_path):
+    def relu(build, tensor):
+        large = build.add("large", "MatMul", tensor, build.constant(5 * np.eye(WIDTH)))
+        bent = build.add(
+            "relu", *(("Clip", large, build.constant(0), build.constant(top)) if top else ("Relu", large))
+        )
+        return build.add("last", "MatMul", bent, build.constant(np.eye(WIDTH)))
+
+    class Reader(quantization.CalibrationDataReader):
+        samples = iter(inputs(2))
+
+        def get_next(self):
+            return next(self.samples, None)
+
+    reference, model = tmp_path / "float.onnx", tmp_path / "quantized.onnx"
+    floats = mlp(None, layers=1, after=relu)
+    floats.opset_import[0].version = 21
+    onnx.save(floats, reference)
+    quantization.quantize_static(reference, model, Reader())
+    assert "relu" not in [node.name for node in onnx.load(model).graph.node]
+    assert check(model).verdict == check(model, reference=reference).verdict == "healthy"
