@@ -156,18 +156,21 @@ class _Trial:
 
     def _repairs(self, asks_engine: bool) -> Repairs | None:
         """Each observation adds those that it needs besides. None if one has no cure."""
-        repairs = NO_REPAIRS
-        for observation in self._observations:
-            for each in observation.views:
-                search = quantizer_search(each, self._state)
-                # A new scale can spoil a sample that was sound.
-                is_at_risk = repairs and not observation.is_damaged
-                if is_at_risk or (search and (repairs or asks_engine)):
-                    search = QuantizerSearch(each, repairs, self._state, asks_engine)
-                if search and not (repairs and search.is_within_bound):
-                    if not search.is_cured:
-                        return None
-                    repairs |= search.repairs
+        repairs, pending = NO_REPAIRS, [(each, view) for each in self._observations for view in each.views]
+        settled = pending[:0]
+        while pending:
+            observation, view = pending.pop(0)
+            search = quantizer_search(view, self._state)
+            # A new scale can spoil a sample that was sound, or one that was cured before it came.
+            is_at_risk = repairs and not observation.is_damaged
+            if is_at_risk or (search and (repairs or asks_engine)):
+                search = QuantizerSearch(view, repairs, self._state, asks_engine)
+            if search and not (repairs and search.is_within_bound):
+                if not search.is_cured:
+                    return None
+                if search.repairs:
+                    repairs, pending, settled = repairs | search.repairs, pending + settled, []
+            settled.append((observation, view))
         return repairs
 
     def _nodes_for_precision(self, repairs: Repairs, asks_engine: bool) -> tuple[str, ...] | None:
