@@ -9,7 +9,7 @@ from bisect_trt.case.case import Case
 from bisect_trt.case.order import lists_rows
 from bisect_trt.compare import as_numbers, magnitudes
 from bisect_trt.graph.model import Node
-from bisect_trt.graph.ops import QUANTIZES, is_step
+from bisect_trt.graph.ops import QUANTIZES, is_plugin, is_step
 from bisect_trt.graph.quantizers import quantizer_names
 from bisect_trt.tensors.dtypes import is_float
 from bisect_trt.tensors.spec import Array
@@ -46,7 +46,7 @@ def is_tie(case: Case, node: Node) -> bool:
     # What a quantizer loses is held to the bound, and is not set aside as a choice.
     if node.op in QUANTIZES and node.name in quantizer_names(graph):
         return False
-    if node.oracle:
+    if is_plugin(node):
         return is_step(graph, node)
     if lists_rows(node):
         return True

@@ -23,6 +23,7 @@ from bisect_trt.compare import (
     outside,
 )
 from bisect_trt.graph.model import Node
+from bisect_trt.graph.ops import is_plugin
 from bisect_trt.result import Mismatch, Tolerance
 from bisect_trt.tensors.dtypes import is_float, is_text
 from bisect_trt.tensors.spec import Array, Tensors
@@ -55,14 +56,14 @@ class Criterion:
     def of(case: Case, expected: Tensors, tolerance: Tolerance | None) -> "Criterion":
         pieces = {name: pieces_of(case, name) for name, array in expected.items() if is_float(array.dtype)}
         every = list(map(case.graph.node, case.ties))
-        ties = [node for node in every if not node.oracle]
+        ties = [node for node in every if not is_plugin(node)]
         # A TopK's values and a choice's operands matter only as far as later nodes or the user read them.
         choices = {node.writes[-1]: node for node in ties}
         added = {name for node in ties for name in (*node.reads, *node.writes)}
         deferred = added - choices.keys() - set(case.as_given.graph.outputs)
         deferred |= {node.writes[0] for node in ties if node.op == "TopK" and not node.attribute("sorted", 1)}
         # A plugin's choices cannot be counted, so only its operands are held to the bound.
-        deferred |= {name for node in every if node.oracle for name in node.writes}
+        deferred |= {name for node in every if is_plugin(node) for name in node.writes}
         return Criterion(expected, tolerance, pieces, choices, frozenset(deferred))
 
     @property

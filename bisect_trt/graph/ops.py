@@ -87,12 +87,17 @@ def shape_operands(node: Node) -> Iterator[str]:
         yield from (name for slot, name in enumerate(inner.inputs) if name and slot in slots)
 
 
+def is_plugin(node: Node) -> bool:
+    """A torch call has an oracle too, but what it computes is known."""
+    return node.oracle is not None and node.domain != "aten"
+
+
 def is_step(graph: Graph, node: Node) -> bool:
     """Whether a small change of a float can move the node's result by a whole step."""
     from_floats = node.op not in MEASURES and any(graph.dtype(name) in FLOAT_TYPES for name in node.reads)
     if node.op in DEQUANTIZES:
         return False
-    if node.oracle and "nms" in node.op.lower():
+    if is_plugin(node) and "nms" in node.op.lower():
         return True
     return node.op in STEPS or (
         from_floats and any(graph.dtype(name) not in FLOAT_TYPES for name in node.writes)

@@ -25,6 +25,7 @@ from bisect_trt.graph.ops import (
     PRODUCTS,
     QUANTIZES,
     SUMS,
+    is_plugin,
     seeded,
     shape_slots,
 )
@@ -164,7 +165,7 @@ def _operand_noise(case: Case, exact: set[str], node: Node, slot: int) -> float:
         return TF32_UNIT
     if held is FP16 and node.op in PRODUCTS:
         return held.unit * _product_units(graph, node)
-    return held.unit * (_SUM_NOISE[held.name] if node.op in SUMS or node.oracle else 1)
+    return held.unit * (_SUM_NOISE[held.name] if node.op in SUMS or is_plugin(node) else 1)
 
 
 def _product_units(graph: Graph, product: Node) -> float:
