@@ -85,7 +85,7 @@ def test_a_fault_is_found_found_again_and_gone_from_the_fixed_model(shell):
     done = shell.run(*arguments)
     assert done.returncode == 1
     assert done.stdout.startswith("Precision fault: graph in fp16 (emulator only: TensorRT was not run)")
-    assert f"--onnx_path {shlex.quote(str(OVERFLOW))} " in done.stdout
+    assert shlex.quote(f"--onnx_path={OVERFLOW}") in done.stdout
     assert "--onnx=bisect-graph/fixed.onnx" in done.stdout
     assert done.stderr.startswith("Loading the model")
     assert "precision at n11 (Pow)" in done.stderr
@@ -277,7 +277,12 @@ def test_an_interrupt_before_the_verdict_is_no_answer(shell, by, send, request):
 
 
 @pytest.mark.parametrize("models", [[OVERFLOW], [OVERFLOW, HEALTHY]])
-def test_an_interrupt_while_saving_loses_no_result_and_begins_no_other_model(models, tmp_path, monkeypatch):
+def test_an_interrupt_while_saving_loses_no_result_and_begins_no_other_model(
+    models, tmp_path, monkeypatch, request
+):
+    # A shell's background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     heard = threading.Event()
 
     def interrupted(*arguments, **keywords):
