@@ -15,9 +15,10 @@ import onnx
 import pytest
 
 import bisect_trt
-from bisect_trt import InputError, Result, assert_healthy, bisect, bisect_each, triage
+from bisect_trt import Emulator, InputError, Result, assert_healthy, bisect, bisect_each, triage
 from bisect_trt.locate import suspects
 from bisect_trt.options import Options
+from bisect_trt.races import AFTER_OTHER_INPUTS
 from bisect_trt.report.record import result_json
 from bisect_trt.tensors.feeds import load_observed
 from tests.planted import Crashes, FailsToBuild, Hangs, Planted, case, chain
@@ -214,3 +215,19 @@ def test_saving_does_not_replace_a_file_that_the_run_read(tmp_path):
             result.save(tmp_path)
     assert (tmp_path / "fixed.onnx").read_bytes() == fixed
     assert "paths_read" not in (again.save(tmp_path.with_name("other")) / "result.json").read_text()
+
+
+class KeepsState(Planted):
+    """A node also reads what the call before this one left, if that had other inputs."""
+
+    def run(self, model, feeds):
+        key, fed = model.SerializeToString(), b"".join(array.tobytes() for array in feeds.values())
+        last, self.last = getattr(self, "last", None), (key, fed)
+        is_left = last and last[0] == key and last[1] != fed
+        return super().run(model, feeds) if is_left else Emulator().run(model, feeds)
+
+
+def test_state_that_a_backend_keeps_between_calls_is_found():
+    [finding] = bisect(*chain(6), "fp16", KeepsState("n3"), jobs=1, progress=False).findings
+    assert (finding.nodes, finding.verified, finding.intermittent) == (("n3",), True, False)
+    assert finding.reproducer.condition == AFTER_OTHER_INPUTS

@@ -82,6 +82,8 @@ class Engine:
         self._options, self._pool, self._stop, self._progress = options, pool, stop, progress
         self._weights = WeightStore(options.workers, stop)
         self._slowest = 0.0
+        # A user's backend builds anew for each call, so only one that has shown state is always tried for it.
+        self._keeps_state = False
         # Why the emulator stands in. `auto` may turn to it, and a named backend may not.
         is_missing = options.is_auto and not pool and options.observed is None
         self.fallback = "no TensorRT is installed" if is_missing else None
@@ -171,9 +173,11 @@ class Engine:
             execute=execute,
             thorough=thorough,
             timed=timed,
-            varied=inputs_to_vary(build.graph) if self.can.repeat else None,
+            varied=inputs_to_vary(build.graph) if self.can.repeat or thorough or self._keeps_state else None,
         )
-        return self._sent(job, self._timeout(build.graph, impatient), fresh)
+        run = self._sent(job, self._timeout(build.graph, impatient), fresh)
+        self._keeps_state |= bool(run.otherwise)
+        return run
 
     def refusal(self, build: Build) -> Run | None:
         """With no GPU, the run in which TensorRT for RTX fails to build this, if it is there and does."""

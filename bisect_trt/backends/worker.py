@@ -16,6 +16,7 @@ import cloudpickle
 
 from bisect_trt.backends.protocol import Backend, Failure, Job, Run, Runner
 from bisect_trt.errors import BisectError, BuildError, InputError, MachineError
+from bisect_trt.races import AFTER_OTHER_INPUTS
 from bisect_trt.settings import Runtime, Settings
 
 if TYPE_CHECKING:
@@ -47,12 +48,26 @@ class BackendRunner:
     def run(self, job: Job) -> Run:
         import onnx
 
+        from bisect_trt.backends.turns import joined, other_feeds
+
         model = onnx.load_from_string(job.model)
         onnx.load_external_data_for_model(model, job.folder)
-        # A backend may change the model that it is given.
-        more = [self._run_once(copy.deepcopy(model), feeds, job.settings) for feeds in job.more_feeds]
-        failed = next((each for each in more if each.failure), None)
-        return failed or replace(self._run_once(model, job.feeds, job.settings), more=tuple(more))
+
+        def on_a_copy(feeds: "Tensors") -> Run:
+            """A backend may change the model that it is given."""
+            return self._run_once(copy.deepcopy(model), feeds, job.settings)
+
+        more = list(map(on_a_copy, job.more_feeds))
+        if failed := next((each for each in more if each.failure), None):
+            return failed
+        if not job.varied:
+            return replace(self._run_once(model, job.feeds, job.settings), more=tuple(more))
+        run = on_a_copy(job.feeds)
+        # The other inputs have no reference, so a failure on them is not held against the backend.
+        if run.failure or on_a_copy(other_feeds(job.feeds, job.varied)).failure:
+            return run
+        again = on_a_copy(job.feeds)
+        return run if again.failure else joined(run, replace(again, condition=AFTER_OTHER_INPUTS))
 
     def _run_once(self, model: "onnx.ModelProto", feeds: "Tensors", settings: Settings) -> Run:
         import numpy as np

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from bisect_trt.backends.protocol import Job, Run
 from bisect_trt.backends.tensorrt.caches import Caches
 from bisect_trt.backends.tensorrt.context import Context, ExecutionError
@@ -15,9 +13,9 @@ from bisect_trt.backends.tensorrt.cuda import CudaError, Gpu
 from bisect_trt.backends.tensorrt.inspector import engine_layers, listen_for_debug_tensors
 from bisect_trt.backends.tensorrt.library import Library
 from bisect_trt.backends.tensorrt.memory import Memory
+from bisect_trt.backends.turns import are_same, joined, other_feeds
 from bisect_trt.races import AFTER_OTHER_INPUTS, FALLBACK, PROBE_EXECUTIONS, SPECIALISED, VERDICT_EXECUTIONS
-from bisect_trt.tensors.dtypes import is_float
-from bisect_trt.tensors.spec import Array, Tensors
+from bisect_trt.tensors.spec import Tensors
 
 # Executions of a race may all differ, and each one that is returned has to be judged.
 _MOST_VARIANTS = 3
@@ -46,7 +44,7 @@ def run_engine(library: Library, gpu: Gpu, engine: Any, size: int, job: Job, cac
     specialised = run_with("EAGER", job)
 
     def both(own: Run, other: Run) -> Run:
-        return _joined(replace(own, condition=SPECIALISED), replace(other, condition=FALLBACK, more=()))
+        return joined(replace(own, condition=SPECIALISED), replace(other, condition=FALLBACK, more=()))
 
     return replace(both(specialised, fallback), more=tuple(map(both, specialised.more, fallback.more)))
 
@@ -91,7 +89,7 @@ def _run_in_new_context(library: Library, gpu: Gpu, engine: Any, job: Job, *runt
         run = replace(run, more=tuple(Run(context.results_for(feeds)) for feeds in job.more_feeds))
         # Last, since nothing else can run if the other inputs ruin the process.
         if job.varied is not None and _survives_other_inputs(context, job.feeds, job.varied):
-            return _joined(run, Run(context.results_for(job.feeds), condition=AFTER_OTHER_INPUTS))
+            return joined(run, Run(context.results_for(job.feeds), condition=AFTER_OTHER_INPUTS))
         return run
 
 
@@ -101,7 +99,7 @@ def _distinct_results(context: Context, job: Job) -> list[Tensors]:
     for _ in (VERDICT_EXECUTIONS if job.thorough else PROBE_EXECUTIONS).turns():
         context.clear_scratch()
         results = context.results()
-        if not any(_are_same(results, known) for known in variants):
+        if not any(are_same(results, known) for known in variants):
             variants.append(results)
         is_small = sum(array.nbytes for array in results.values()) < _SMALL_OUTPUT_BYTES
         if len(variants) == _MOST_VARIANTS or job.inspect or not (job.reuse_caches and is_small):
@@ -112,29 +110,8 @@ def _distinct_results(context: Context, job: Job) -> list[Tensors]:
 def _survives_other_inputs(context: Context, feeds: Tensors, varied: tuple[str, ...]) -> bool:
     """They are our own and have no reference, so a failure on them is not held against the engine."""
     try:
-        context.feed(feeds | {name: _other_values(feeds[name]) for name in varied})
+        context.feed(other_feeds(feeds, varied))
         context.execute()
     except (CudaError, ExecutionError):
         return False
     return True
-
-
-@np.errstate(all="ignore")
-def _other_values(array: Array) -> Array:
-    moved = np.roll(array, 1)
-    return np.where(np.isfinite(moved + moved), moved + moved, moved) if is_float(moved.dtype) else moved
-
-
-def _joined(run: Run, other: Run) -> Run:
-    """With the same engine's results under another condition, unless they add nothing."""
-    known = [each.outputs for each in run.executions]
-    if all(any(_are_same(each.outputs, outputs) for outputs in known) for each in other.executions):
-        return run
-    return replace(run, otherwise=(*run.otherwise, other))
-
-
-def _are_same(one: Tensors, other: Tensors) -> bool:
-    return all(
-        array.shape == other[name].shape and array.tobytes() == other[name].tobytes()
-        for name, array in one.items()
-    )
