@@ -122,6 +122,27 @@ def test_a_validation_set_with_a_metric():
     assert (result.verdict, result.samples) == ("precision", 40) and result.cure.scores
 
 
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("exact_145", "miscompile"), ("ok_transposed_attention", "healthy")]
+)
+def test_an_engine_that_polygraphy_saved(name, verdict, tmp_path):
+    model, inputs, facts = case(name)
+    assert on_gpu(model, inputs, facts["precision"]).verdict == verdict
+    polygraphy = [sys.executable, "-c", "import sys; from polygraphy.tools import main; sys.exit(main())"]
+    convert = [
+        "convert",
+        model.with_name("typed.onnx"),
+        "--convert-to",
+        "trt",
+        "-o",
+        tmp_path / "saved.engine",
+    ]
+    subprocess.run([*polygraphy, *convert], env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1"}, check=True)
+    result = on_gpu(model, inputs, facts["precision"], engine=tmp_path / "saved.engine")
+    assert (result.verdict, result.saved_engine) == (verdict, "saved.engine")
+    assert verdict == "healthy" or result.rebuild.same_fault
+
+
 def check_upstream_can_run_it(result, folder, tmp_path):
     (tmp_path / "bisect_trt.py").write_text("raise ImportError('upstream does not have it')")
     environment = {
