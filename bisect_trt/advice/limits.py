@@ -98,7 +98,7 @@ def _explained(finding: Finding, graph: Graph) -> Finding:
         return finding
     # The explanation is the first line of what the whole model's build said, in the user's names.
     message = finding.explanation
-    nodes = {node.name: node for node in all_nodes(graph.nodes)}
+    nodes = graph.at_any_depth
     parsed = _PARSED_NODE.search(message)
     node = nodes.get(parsed[1] if parsed and parsed[1] in nodes else finding.node)
     op, reduced = node.op if node else finding.op_type, finding.reproducer and finding.reproducer.message

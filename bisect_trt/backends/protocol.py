@@ -69,6 +69,10 @@ class Failure:
     code: str | None = field(default=None, repr=False, compare=False)
     timeout: int | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def first_line(self) -> str:
+        return self.message.strip().partition("\n")[0]
+
 
 @dataclass(frozen=True)
 class Run:

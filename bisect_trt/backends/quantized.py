@@ -14,6 +14,7 @@ from bisect_trt.graph.additions import Additions
 from bisect_trt.graph.model import FLOAT, Graph, Node, all_nodes
 from bisect_trt.graph.ops import DEQUANTIZES, QUANTIZES
 from bisect_trt.graph.quantizers import (
+    EXPONENT_BIAS,
     FP4,
     FP8,
     code_of,
@@ -24,8 +25,6 @@ from bisect_trt.graph.quantizers import (
 )
 
 _END = np.iinfo(np.int64).max
-# MXFP8 stores a scale as its exponent plus this.
-_BIAS = 127
 _AXES_AS_OPERAND = 18
 
 
@@ -92,7 +91,7 @@ class _Speller:
             return self._dequantized(codes, add("Mul", scales, whole))
         if dtype == FP8:
             codes, exponents = self._mxfp8()
-            return self._dequantized(codes, add("Pow", 2, add("Sub", exponents, _BIAS)))
+            return self._dequantized(codes, add("Pow", 2, add("Sub", exponents, EXPONENT_BIAS)))
         scale = self._node.inputs[1]
         return self._dequantized(self._quantized(scale, dtype), scale)
 
@@ -105,14 +104,14 @@ class _Speller:
         add = self._add
         least = add("Div", self._largest(), code_of(FP8).high)
         # The ceiling of a logarithm that is slightly off would be off by one at a power of two.
-        nearest = add("Max", add("Round", self._log2(least)), -_BIAS)
+        nearest = add("Max", add("Round", self._log2(least)), -EXPONENT_BIAS)
         exponents = add("Add", nearest, self._float(add("Less", add("Pow", 2, nearest), least)))
-        return self._quantized(add("Pow", 2, exponents), FP8), add("Add", exponents, _BIAS)
+        return self._quantized(add("Pow", 2, exponents), FP8), add("Add", exponents, EXPONENT_BIAS)
 
     def _mx_scale(self, stored: str) -> str:
         if self._graph.dtype(stored) != TensorProto.UINT8:
             return stored
-        return self._add("Pow", 2, self._add("Sub", self._float(stored), _BIAS))
+        return self._add("Pow", 2, self._add("Sub", self._float(stored), EXPONENT_BIAS))
 
     def _quantized(self, scale: str, dtype: int) -> str:
         steps = self._add("Div", self._data, self._spread(scale))

@@ -10,11 +10,8 @@ from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cast import widen
 from bisect_trt.graph.cut import ancestors, part
 from bisect_trt.graph.model import Graph, Node, TensorType
-from bisect_trt.graph.quantizers import Code, Quantizer, code_of, zero_point
+from bisect_trt.graph.quantizers import EXPONENT_BIAS, Code, Quantizer, code_of, zero_point
 from bisect_trt.tensors.spec import Array, Tensors
-
-# MXFP8 stores a scale as its exponent plus this.
-_BIAS = 127
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +32,7 @@ class Scales:
         if not known:
             return None
         values = known[node.inputs[1]]
-        values = np.exp2(values - np.float32(_BIAS)) if values.dtype == np.uint8 else values
+        values = np.exp2(values - np.float32(EXPONENT_BIAS)) if values.dtype == np.uint8 else values
         zeros = known.get(zero_point(node), np.zeros(values.shape))
         return Scales(node, quantizer.dtype, values.astype("f"), zeros.astype("f").reshape(values.shape))
 

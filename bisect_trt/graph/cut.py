@@ -21,6 +21,16 @@ def ancestors(graph: Graph, tensors: Iterable[str], stop: Container[str] = ()) -
     return [found[name] for name in graph.in_order(found)]
 
 
+def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[Node, ...]:
+    """Those that lead to `outputs`, for nodes that are in order but are no Graph, such as a body's."""
+    kept, needed = [], set(outputs)
+    for node in reversed(nodes):
+        if needed.intersection(node.writes):
+            kept.append(node)
+            needed.update(node.reads)
+    return tuple(reversed(kept))
+
+
 def downstream(graph: Graph, tensors: Iterable[str], stop: Container[str] = ()) -> set[str]:
     """`tensors` and all that is computed from them, without passing through those in `stop`."""
     reached = set(tensors)

@@ -9,10 +9,13 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from bisect_trt.graph.arrays import derived
+from bisect_trt.graph.cut import needed_nodes
 from bisect_trt.graph.model import FLOAT, FLOAT_TYPES, Graph, Node, TensorType, all_nodes, unused_name
 from bisect_trt.graph.ops import DEQUANTIZES, MEASURES, QUANTIZES, REARRANGING, RESHAPES, static_tensors
 from bisect_trt.tensors.spec import Array
 
+# MXFP8 stores a scale as its exponent plus this.
+EXPONENT_BIAS = 127
 FP4: int = TensorProto.FLOAT4E2M1
 FP8: int = TensorProto.FLOAT8E4M3FN
 LAYOUT = RESHAPES | {"Transpose"}
@@ -193,14 +196,11 @@ def without_quantizers(graph: Graph, quantizers: Collection[Quantizer]) -> Graph
 def with_nodes_replaced(graph: Graph, changed: Mapping[str, Node]) -> Graph:
     """By name, also inside bodies. Scales and all else that nothing reads any more are dropped."""
 
+    def replaced(node: Node) -> Node:
+        return changed.get(node.name, node).with_bodies(lambda b: replace(b, nodes=live(b.nodes, b.outputs)))
+
     def live(nodes: tuple[Node, ...], outputs: tuple[str, ...]) -> tuple[Node, ...]:
-        kept, needed = [], set(outputs)
-        for node in reversed(nodes):
-            node = changed.get(node.name, node)
-            if needed.intersection(node.writes):
-                kept.append(node.with_bodies(lambda b: replace(b, nodes=live(b.nodes, b.outputs))))
-                needed.update(kept[-1].reads)
-        return tuple(reversed(kept))
+        return needed_nodes(list(map(replaced, nodes)), outputs)
 
     nodes = live(graph.nodes, graph.outputs)
     read = {name for node in nodes for name in node.reads}

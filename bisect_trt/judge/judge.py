@@ -8,7 +8,7 @@ ones run for suspects alone, and what is accepted stays so. All noise is seeded:
 verdicts. To allow for another way in which right engines differ, add it to `noise.perturbed`.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -240,9 +240,7 @@ class _Judge:
     def _in_order_of(self, expected: Tensors, tensors: Tensors) -> Tensors:
         return reordered(self._case.graph, tensors, expected, has_any_order, stop=self._given)
 
-    def _widen_all(self, emulated: Tensors, gain: float = 1) -> None:
-        # Stronger noise flips more codes, but moves none further, so what follows is not scaled back.
-        behind = self._after(lambda node: node.op in QUANTIZES)
+    def _widen_all(self, emulated: Tensors, gain: float = 1, behind: Container[str] = ()) -> None:
         emulated = self._in_order_of({name: self._suspects[name].expected for name in emulated}, emulated)
         self._for_each(
             emulated, lambda name, array: self._suspects[name].widen(array, 1 if name in behind else gain)
@@ -289,9 +287,11 @@ class _Judge:
             except ReferenceFailure:
                 return {}
 
+        # Stronger noise flips more codes, but moves none further, so what follows is not scaled back.
+        behind = self._after(lambda node: node.op in QUANTIZES)
         for _ in range(draws // len(lanes)):
             for emulated in in_parallel(draw, lanes, len(lanes)):
-                self._widen_all(emulated, _GAIN)
+                self._widen_all(emulated, _GAIN, behind)
 
     def _after(self, is_wanted: Callable[[Node], bool]) -> set[str]:
         """The tensors whose replay passes through such a node."""

@@ -16,7 +16,7 @@ from bisect_trt.graph.additions import Additions
 from bisect_trt.graph.arrays import derived, rounded
 from bisect_trt.graph.cast import IS_QUANTIZED
 from bisect_trt.graph.formats import FP16, FP32, TF32_UNIT, Format, format_of
-from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node, all_nodes
+from bisect_trt.graph.model import FLOAT_TYPES, Graph, Node
 from bisect_trt.graph.ops import (
     DEQUANTIZES,
     EXACT,
@@ -87,7 +87,7 @@ def _fits(array: Array, narrowest: Format) -> bool:
 def perturbed(case: Case, exact: set[str], gain: float, seed: int, replayed: Graph) -> Graph:
     """An emulation of part of the case's typed graph, which rounds in another way each time it is run."""
     graph = case.typed
-    nodes = {node.name: node for node in all_nodes(graph.nodes)}
+    nodes = graph.at_any_depth
     # Some error is not that of an operand. It goes on the operand of an Identity that is added for it.
     identities: dict[str, float] = {}
     long_sums: dict[str, tuple[tuple[int, ...], float]] = {}

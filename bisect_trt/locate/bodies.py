@@ -34,7 +34,7 @@ class Unrolled:
 def run_unrolled(case: Case, state: RunState, builds: bool) -> Unrolled | None:
     if not (flat := flattened(case)):
         return None
-    added = len(flat.graph.nodes) - len(list(all_nodes(case.graph.nodes)))
+    added = len(flat.graph.nodes) - len(case.graph.at_any_depth)
     is_built = builds and state.engine.can.build and added <= _MOST_ADDED_NODES
     if not (is_built and state.engine.can.miscompile):
         return Unrolled(flat, is_built, MarkedRun())

@@ -21,7 +21,7 @@ def refusals(opaque: Opaque) -> Iterator[Finding]:
     """TensorRT's builder has no code for the node either, so the model cannot be built as it is."""
     for name, failure in opaque.failures.items():
         if failure.is_from_builder or failure.verdict != "build_failure":
-            node, reason = opaque.model.graph.node(name), failure.message.strip().partition("\n")[0]
+            node, reason = opaque.model.graph.node(name), failure.first_line
             yield Finding(failure.verdict, failure.verdict, name, node.op, node.writes[0], name, reason)
             return
 
@@ -48,7 +48,7 @@ def opaque_notes(opaque: Opaque, has_cure: bool) -> Iterator[str]:
             "that fp32 has too would not show. A --reference in standard operators would show it."
         )
     if opaque.unjudged:
-        reasons = (each.message.strip().partition("\n")[0] for each in opaque.failures.values())
+        reasons = (each.first_line for each in opaque.failures.values())
         why = next((f" The engine says: {reason}" for reason in reasons), "")
         yield (
             f"Not judged: {_named(graph, opaque.unjudged)}, which onnxruntime cannot run. Pass its "

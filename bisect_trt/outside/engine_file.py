@@ -135,7 +135,7 @@ def _worst_outputs(run: Run, samples: SampleSet, index: int) -> Tensors:
 def _failed(samples: SampleSet, index: int, failure: Failure) -> Result:
     workload = samples.workload
     case = samples.series(index, workload.samples[index]).case
-    reason = failure.message.strip().partition("\n")[0] or "No reason was given."
+    reason = failure.first_line or "No reason was given."
     low: dict[str, Precision] = {"fp16": "fp16", "bf16": "bf16"}
     return Result(
         failure.verdict,

@@ -8,8 +8,8 @@ from bisect_trt.case.case import Case
 from bisect_trt.case.flatten import flattened, with_unrolled, without_unread
 from bisect_trt.graph.additions import Additions
 from bisect_trt.graph.bodies import glue_name, is_glue, own_name
-from bisect_trt.graph.cut import pruned
-from bisect_trt.graph.model import Body, Graph, Node, TensorType, all_nodes
+from bisect_trt.graph.cut import needed_nodes, pruned
+from bisect_trt.graph.model import Body, Graph, Node, TensorType
 from bisect_trt.graph.unroll import unrolled
 from bisect_trt.reduce.passes.variant import variant
 from bisect_trt.reduce.search import Search
@@ -25,7 +25,7 @@ def unroll_nodes(search: Search) -> None:
 
     def unrolling(node: Node) -> Case | None:
         flat = with_unrolled(case, [node])
-        is_small = flat and len(flat.graph.nodes) <= max(_MOST_NODES, len(list(all_nodes(case.graph.nodes))))
+        is_small = flat and len(flat.graph.nodes) <= max(_MOST_NODES, len(case.graph.at_any_depth))
         return without_unread(flat) if flat and is_small else None
 
     holders = (node for node in case.graph.nodes if node.bodies and node.name not in search.fault.nodes)
@@ -84,7 +84,7 @@ def _pruned_variant(case: Case, graph: Graph) -> Case | None:
 def _empty_bodies(search: Search, by_operands: bool) -> None:
     case = search.best
     graph = case.graph
-    inner = [node for node in all_nodes(graph.nodes) if node.name not in graph.position]
+    inner = [node for node in graph.at_any_depth.values() if node.name not in graph.position]
     if all(is_glue(node.name) for node in inner) or not (flat := flattened(case, keeps_unread=True)):
         return
     # Those of the last iteration, so that a loop whose condition is replaced still ends.
@@ -130,12 +130,7 @@ class _Emptier:
             nodes = [node for node in nodes if sources.keys().isdisjoint(node.writes)]
         for name in dict.fromkeys(name for name in body.outputs if name in sources):
             nodes.append(Node(self._name(holder), "Identity", (sources[name],), (name,)))
-        needed, live = set(body.outputs), []
-        for node in reversed(nodes):
-            if needed.intersection(node.writes):
-                needed.update(node.reads)
-                live.append(node)
-        return replace(body, nodes=tuple(reversed(live)))
+        return replace(body, nodes=needed_nodes(nodes, body.outputs))
 
     def _stand_in(self, holder: Node, node: Node, name: str) -> str:
         value, graph = self._values[own_name(name)], self._graph

@@ -8,13 +8,10 @@ from bisect_trt.graph.arrays import as_type
 from bisect_trt.graph.cut import ancestors
 from bisect_trt.graph.model import Graph, all_nodes
 from bisect_trt.graph.ops import DEQUANTIZES, QUANTIZES
-from bisect_trt.graph.quantizers import zero_point
+from bisect_trt.graph.quantizers import EXPONENT_BIAS, zero_point
 from bisect_trt.reduce.passes.private import Holder
 from bisect_trt.reduce.passes.recipes import PLAIN_RECIPES, power_of_two
 from bisect_trt.tensors.spec import Array
-
-# MXFP8 stores a scale as its exponent plus this.
-_BIAS = 127
 
 
 def made_up_scales(graph: Graph, real: Mapping[Holder, Array], recipe: int) -> dict[Holder, Array]:
@@ -38,7 +35,7 @@ def _scale(real: Array, recipe: int) -> Array:
     exponents = np.indices(real.shape).sum(axis=0) % 2
     is_plain, usual = recipe < PLAIN_RECIPES, float(np.median(np.abs(real.astype("f"))))
     if real.dtype == np.uint8:
-        return np.asarray((_BIAS if is_plain else usual) - exponents, np.uint8)
+        return np.asarray((EXPONENT_BIAS if is_plain else usual) - exponents, np.uint8)
     # Dividing by a power of two is exact, which can hide a fault.
     size = 1 if is_plain else power_of_two(usual) * (1 if recipe % 2 else 1.5)
     return as_type(np.asarray(size / 2.0**exponents, np.float32), real.dtype)
