@@ -49,6 +49,13 @@ class WhenDynamic(Planted):
         return self.strike(graph, feeds, victims)
 
 
+class MatMulsWhenDynamic(WhenDynamic):
+    """By their operator, since anonymizing changes the names."""
+
+    def victims(self, graph):
+        return [node for node in graph.nodes if node.op == "MatMul"][:1]
+
+
 class AtOneOpt(Planted):
     def run(self, model, feeds, settings):
         graph = load_model(model).fitted(feeds)
@@ -181,8 +188,8 @@ def test_samples_of_many_shapes_share_the_engine_of_a_profile():
 
 
 def test_anonymizing_renames_the_profile_and_its_axes():
-    reproducer = check(*batched(), WhenDynamic("a/MatMul"), anonymize=True).findings[0].reproducer
-    assert [each.input for each in reproducer.profile] == list(reproducer.inputs)
+    reproducer = check(*batched(), MatMulsWhenDynamic(None), anonymize=True).findings[0].reproducer
+    assert reproducer.failures and [each.input for each in reproducer.profile] == list(reproducer.inputs)
     assert b"batch" not in reproducer.model.SerializeToString() and is_dynamic(reproducer.model)
 
 
